@@ -257,3 +257,20 @@ def test_an_operation_returns_the_kind_it_was_given(request, library):
     result = cb.ops.scatter(x, make([2, 2, 0]), make([4, 5, 6]))
     assert type(result) is type(x) and cb.device(result) is cb.device(x)
     assert result.tolist() == [6, 0, 9]
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_tuning_leaves_a_strided_tensor_as_one_run_would(request, library):
+    seen = set()
+
+    @cb.autotune({"cube": [32, 64]})
+    def double(x, *, cube):
+        seen.add(type(x))
+        scale[len(x) // cube, cube](x, x, 2.0)
+
+    whole = torch.arange(512.0, device="cuda")
+    if library == "cupy":
+        whole = request.getfixturevalue("cupy").from_dlpack(whole)
+    double(whole[1::2])
+    assert whole.tolist() == [k * (1 + k % 2) for k in range(512)]
+    assert seen == {type(whole)}

@@ -45,6 +45,11 @@ class Tiling:
         columns = shape[-1] if self.by_rows else math.prod(shape)
         return -(-rows * -(-columns // self.width) // self.threads)
 
+    @property
+    def units_per_cube(self) -> int | None:
+        """None if that depends on the length of the rows."""
+        return None if self.by_rows else self.threads * self.width
+
 
 class Placed(Rewriter):
     """Copies an `over` kernel's body for the unit at a given place."""

@@ -17,6 +17,7 @@ from cubelet.devices.tensor import DeviceTensor
 from cubelet.lang.trace import Dynamic
 from cubelet.runtime import dlpack
 from cubelet.runtime.arguments import TensorForm
+from cubelet.runtime.tensors import is_torch
 
 # NumPy's flags for a writable array, and for one that is about to become read-only.
 _WRITABLE, _WARN_ON_WRITE = 0x400, 1 << 31
@@ -39,12 +40,13 @@ class TensorReader:
 
     def read(self, device: Device) -> bool:
         """Whether this kind can be read."""
-        sample, torch = self.sample, sys.modules.get("torch")
+        sample = self.sample
         if isinstance(sample, DeviceTensor):
             self._array(device)
         elif type(sample) is np.ndarray and _WORDS is not None and device._memory is None:
             self._ndarray()
-        elif torch is not None and isinstance(sample, torch.Tensor):
+        elif is_torch(sample):
+            torch = sys.modules["torch"]
             self._torch_tensor(plain=type(sample) in (torch.Tensor, torch.nn.Parameter))
         else:
             return False

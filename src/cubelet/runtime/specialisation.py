@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -219,6 +220,17 @@ class Specialisation:
         scope: dict[str, Callable[[Sequence[float]], int]] = {}
         exec("\n ".join(["def conditions(values):", *lines, "return met"]), scope)
         return scope["conditions"]
+
+    @functools.cached_property
+    def read(self) -> list[int]:
+        """The leaves that the kernel reads."""
+        operations = self.function.body.walk()
+        loaded = {op.operands[0] for op in operations if op.kind in (ops.LOAD, ops.ATOMIC)}
+        return [leaf for memory, leaf in self.memories.items() if memory in loaded]
+
+    @functools.cached_property
+    def may_hang(self) -> bool:
+        return any(op.kind is ops.LOOP for op in self.function.body.walk())
 
     def suits(self, arguments: Arguments) -> bool:
         return self.fresh() and all(

@@ -80,8 +80,7 @@ def as_tensor(value: Dynamic, name: str) -> TensorArgument | None:
         return None
     if is_torch(value):
         return _from_torch(value, name)
-    cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(value, cupy.ndarray):
+    if is_cupy(value):
         return _from_cupy(value, name)
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value, name)
@@ -172,6 +171,11 @@ def _from_torch(tensor: Dynamic, name: str) -> TensorArgument:
     read_only = _NEEDS_GRADIENT if tensor.requires_grad else None
     device = _card(tensor.get_device()) if tensor.is_cuda else None
     return TensorArgument(tensor, dtype, tuple(tensor.shape), strides, address, device, read_only)
+
+
+def is_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def is_torch(value: object) -> bool:

@@ -17,7 +17,7 @@ from cubelet.targets.cuda import nvrtc
 # cuda-bindings is optional, so what it returns cannot be named in annotations.
 Result: TypeAlias = Any
 
-SUCCESS, OUT_OF_MEMORY, NOT_READY = 0, 2, 600
+OUT_OF_MEMORY, NOT_READY = 2, 600
 _NOT_INITIALISED, _NO_DEVICE = 3, 100
 # After any of these the context is unusable: bad addresses and instructions, and the watchdog.
 _FATAL = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})

@@ -67,7 +67,7 @@ def _choose_queue(script: Script, traffic: Traffic, launch: ScriptedLaunch) -> N
 def _cubes(script: Script, program: Program) -> str:
     if (tiling := program.tiling) is None:
         return "count"
-    if tiling.by_rows:
-        script.assign([f"cubes = {script.name(tiling.cubes)}(extents)"])
-        return "cubes"
-    return f"(count - 1) // {tiling.threads * tiling.width} + 1"
+    if units := tiling.units_per_cube:
+        return f"(count - 1) // {units} + 1"
+    script.assign([f"cubes = {script.name(tiling.cubes)}(extents)"])
+    return "cubes"

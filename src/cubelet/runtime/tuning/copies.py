@@ -15,7 +15,7 @@ import numpy as np
 from cubelet.devices.tensor import Borrowed, DeviceTensor
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
-from cubelet.runtime.tensors import is_torch
+from cubelet.runtime.tensors import is_cupy, is_torch
 from cubelet.runtime.tuning.regions import Region, gradient_of
 
 # A copy keeps its address modulo one of these. Kernels are specialised on no more than the first.
@@ -53,18 +53,13 @@ def copy_all(regions: Sequence[Region]) -> dict[Region, Region]:
     return copies
 
 
-def _is_cupy(value: object) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
-
-
 def _block(group: Sequence[Region], nbytes: int) -> tuple[Dynamic, int, int]:
     """Bytes for a stretch, their address, and the alignment that they leave room to match."""
     for like in (region.owner for region in group):
         if is_torch(like):
             tensor = like.new_empty(nbytes + _ALIGNMENT, dtype=sys.modules["torch"].uint8)
             return tensor, tensor.data_ptr(), _ALIGNMENT
-        if _is_cupy(like):
+        if is_cupy(like):
             with like.device:
                 tensor = sys.modules["cupy"].empty(nbytes + _ALIGNMENT, np.uint8)
             return tensor, tensor.data.ptr, _ALIGNMENT
@@ -89,7 +84,7 @@ def _tensor(region: Region, block: Dynamic, offset: int) -> Dynamic:
         tensor = tensor.detach().requires_grad_(like.requires_grad)
         tensor.grad = gradient_of(like)
         return tensor
-    if _is_cupy(like):
+    if is_cupy(like):
         cupy = sys.modules["cupy"]
         data = cupy.asarray(block).data + (offset + region.address - region.start)
         return cupy.ndarray(like.shape, like.dtype, data, like.strides)
@@ -117,7 +112,7 @@ def blank_like(region: Region) -> Dynamic:
     like = region.owner
     if is_torch(like):
         return like.new_empty(like.shape)
-    if _is_cupy(like):
+    if is_cupy(like):
         return sys.modules["cupy"].empty_like(like)
     if region.device is None:
         return np.empty(region.shape, region.dtype)

@@ -15,7 +15,6 @@ import numpy as np
 
 from cubelet.devices.device import Device
 from cubelet.errors import Error
-from cubelet.ir import ops
 from cubelet.ir.nodes import Lanes
 from cubelet.lang.trace import Dynamic
 from cubelet.runtime import observers
@@ -146,14 +145,14 @@ class Workbench:
         return [slot for slot in self.slots if slot.written]
 
     def reset(self) -> None:
-        restore([(slot.region, slot.start) for slot in self.outputs])
-        for variable in self._state:
-            variable.restore()
+        self._put_back(self.outputs)
 
     def close(self) -> None:
         """Put back what is the user's, whatever the last trial left."""
-        own = [slot for slot in self.slots if not slot.is_copy]
-        restore([(slot.region, slot.start) for slot in own if slot.written or slot.differs()])
+        self._put_back([s for s in self.slots if not s.is_copy and (s.written or s.differs())])
+
+    def _put_back(self, slots: Sequence[Slot]) -> None:
+        restore([(slot.region, slot.start) for slot in slots])
         for variable in self._state:
             variable.restore()
 
@@ -180,12 +179,9 @@ class Workbench:
             run.early = any(slot.differs() for slot in self.outputs)
         run.launches += 1
         run.devices += [execution.device] * (execution.device not in run.devices)
-        operations = list(special.function.body.walk())
-        self.may_hang |= any(op.kind is ops.LOOP for op in operations)
+        self.may_hang |= special.may_hang
         self.unchecked |= not special.checked
-        loaded = {op.operands[0] for op in operations if op.kind in (ops.LOAD, ops.ATOMIC)}
-        reads = [leaf for memory, leaf in special.memories.items() if memory in loaded]
-        for region in regions_at(execution, reads):
+        for region in regions_at(execution, special.read):
             for slot in self.slots:
                 slot.read |= slot.region.overlaps(region)
         for region in regions_at(execution, special.written):
