@@ -1,5 +1,6 @@
 """Repeated launches take a generated fast path, which must notice every change that matters."""
 
+import ctypes
 import inspect
 import pickle
 import random
@@ -12,7 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import cubelet as cb
-from cubelet.runtime import launcher
+from cubelet.runtime import launcher, negation
 
 pytestmark = pytest.mark.usefixtures("launchers")
 
@@ -227,6 +228,15 @@ def test_changes_to_pytorch_tensors_are_noticed():
     with pytest.raises(cb.LaunchError, match="requires a gradient"):
         scale.over(8)(x, out.requires_grad_(), 3.0)
     assert out.tolist() == [2] * 8
+
+
+def test_machine_code_can_see_that_a_pytorch_tensor_is_negated():
+    test = negation.find().test("x")
+    scope = {"word": lambda address: ctypes.c_int64.from_address(address).value}
+    z = torch.ones(4, dtype=torch.complex64)
+    with torch.inference_mode():
+        samples = [z.imag, z.conj().imag, torch.ones(2, 3), torch.ones_like(z).conj().imag]
+    assert [bool(eval(test, scope, {"x": x})) for x in samples] == [False, True, False, True]
 
 
 PYTORCH_CHANGES = {

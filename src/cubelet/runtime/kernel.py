@@ -86,6 +86,8 @@ class Kernel:
         self._arity = len(parameters) if simple else -1
         self._specialisations: dict[tuple[Device, Key], list[Specialisation]] = {}
         self._launchers: list[launcher.Run] = []
+        # The latest launch of each form. Most programs repeat a shape, and a launch never changes.
+        self._last_over, self._last_cubes = Launch(self, (0,), 0, None), Launch(self, (0,), 0, (1,))
 
     def _interpret(self, parameter: inspect.Parameter, scope: Mapping[str, object]) -> Annotation:
         where = f"of '{parameter.name}' in kernel '{self._function.__name__}'"
@@ -133,7 +135,10 @@ class Kernel:
                 )
             count, dim = shape
             if type(count) is int and type(dim) is int and count >= 0 < dim:
-                return Launch(self, (count,), count, (dim,))
+                last = self._last_cubes
+                if last._count != count or last._cube_dim != (dim,):
+                    last = self._last_cubes = Launch(self, (count,), count, (dim,))
+                return last
             if supervision.skipping():
                 return Launch(self, (0,), 0, (1,))
             counts = shapes.sizes(count, "the cube count", most_axes=3)
@@ -150,7 +155,10 @@ class Kernel:
     def over(self, shape: int | Sequence[int], *extra: Never) -> Launch:
         """A launch with exactly one unit for each index of `shape`."""
         if type(shape) is int and shape >= 0 and not extra:
-            return Launch(self, (shape,), shape, None)
+            last = self._last_over
+            if last._count != shape:
+                last = self._last_over = Launch(self, (shape,), shape, None)
+            return last
         try:
             if extra:
                 raise LaunchError("over() takes one shape", "write kernel.over((m, n))(arguments)")

@@ -15,7 +15,7 @@ from cubelet.devices.device import Device
 from cubelet.devices.scripts import Script
 from cubelet.devices.tensor import DeviceTensor
 from cubelet.lang.trace import Dynamic
-from cubelet.runtime import dlpack
+from cubelet.runtime import dlpack, negation
 from cubelet.runtime.arguments import TensorForm
 from cubelet.runtime.tensors import is_torch
 
@@ -102,8 +102,12 @@ class TensorReader:
     def _torch_tensor(self, plain: bool) -> None:
         """A subclass may answer for itself, so only Python reads one."""
         script, name, sample = self.script, self.name, self.sample
-        script.require(f"not {name}.is_neg()", *[f"not {name}.requires_grad"] * self.written)
+        script.require(*[f"not {name}.requires_grad"] * self.written)
         exchange = dlpack.Exchange.of(sample) if script.native and plain else None
+        if exchange is not None and (negated := negation.find()):
+            self.numbers.require(f"not {negated.test(name)}")
+        else:
+            script.require(f"not {name}.is_neg()")
         if exchange is not None:
             self._exchanged(exchange)
             if self.form.dtype.itemsize == 1:

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -141,4 +142,5 @@ def tell_torch(tensor: Result, queue: Queue) -> None:
     storage, told = tensor.untyped_storage(), queue.told
     tensor.record_stream(queue.owner)
     key = id(storage)
-    told[key] = weakref.ref(storage, lambda _: told.pop(key, None))
+    # `torch.compile` would trace a callback that was Python. The reference is `pop`'s default.
+    told[key] = weakref.ref(storage, functools.partial(told.pop, key))
