@@ -13,7 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import cubelet as cb
-from cubelet.runtime import launcher, negation
+from cubelet.runtime import launcher, torch_records
 
 pytestmark = pytest.mark.usefixtures("launchers")
 
@@ -230,13 +230,14 @@ def test_changes_to_pytorch_tensors_are_noticed():
     assert out.tolist() == [2] * 8
 
 
-def test_machine_code_can_see_that_a_pytorch_tensor_is_negated():
-    test = negation.find().test("x")
-    scope = {"word": lambda address: ctypes.c_int64.from_address(address).value}
-    z = torch.ones(4, dtype=torch.complex64)
+def test_machine_code_reads_what_pytorch_says_of_negation_and_storage():
+    records, z = torch_records.find(), torch.ones(4, dtype=torch.complex64)
     with torch.inference_mode():
-        samples = [z.imag, z.conj().imag, torch.ones(2, 3), torch.ones_like(z).conj().imag]
-    assert [bool(eval(test, scope, {"x": x})) for x in samples] == [False, True, False, True]
+        samples = [z.imag, z.conj().imag, torch.ones(2, 3)[1], torch.ones_like(z).conj().imag]
+    for x in samples:
+        scope = {"word": lambda address: ctypes.c_int64.from_address(address).value, "x": x}
+        assert bool(eval(records.is_negated("x"), scope)) == x.is_neg()
+        assert eval(records.storage_of("x"), scope) == x.untyped_storage()._cdata
 
 
 PYTORCH_CHANGES = {

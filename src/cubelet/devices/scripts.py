@@ -74,6 +74,10 @@ class Script:
     def unpack(self, names: Sequence[str], source: str) -> None:
         self.checks.append(f"[{', '.join(names)}] = {source}")
 
+    def call_unless_in(self, table: str, key: str, function: str, *arguments: str) -> None:
+        """An action on a dict. `key` is the text of a number, and the rest are variables."""
+        self.actions.append(f"if {key} not in {table}: {function}({', '.join(arguments)})")
+
     def pack(self, layout: struct.Struct, fields: Sequence[Field]) -> None:
         """End the checks, and give later actions the bytes `packed`."""
         self.checks.append(f"packed = {self.name(layout.pack)}({self._texts(fields)})")
@@ -114,7 +118,8 @@ def _slot(size: int, to: Submission) -> tuple[bytearray, tuple[object, ...]]:
 class ScriptedLaunch:
     """A launch, by the text of its values. `extents` and `count` are variables too.
 
-    `reads` and `writes` have the class of each tensor. It has fewer than 2**30 units.
+    `reads` and `writes` have the class of each tensor, and `storages` the number of each PyTorch
+    tensor's storage. It has fewer than 2**30 units.
     """
 
     packer: struct.Struct
@@ -122,6 +127,7 @@ class ScriptedLaunch:
     faults: Faults
     reads: Mapping[str, type]
     writes: Mapping[str, type]
+    storages: Mapping[str, str]
 
     @property
     def uses(self) -> str:

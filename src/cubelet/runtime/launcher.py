@@ -124,6 +124,7 @@ class _Writer:
         self.values = list(self.extents)
         self.allocations: list[str] = []
         self.uses: tuple[dict[str, type], dict[str, type]] = {}, {}
+        self.storages: dict[str, str] = {}
         self.marked: list[str] = []
         self.leaf = 0
 
@@ -144,7 +145,9 @@ class _Writer:
             script.require(f"next({self.name(budget)}, False)")
         if self.marked:
             script.checks.append(f"{self.name(write_marker())}({tuple_text(self.marked)})")
-        scripted = ScriptedLaunch(special.packer, self.values, special.faults, *self.uses)
+        scripted = ScriptedLaunch(
+            special.packer, self.values, special.faults, *self.uses, self.storages
+        )
         self.device._write_launch(script, self.execution.program, scripted)
         return script.define()
 
@@ -242,6 +245,8 @@ class _Writer:
         if not reader.read(self.device):
             raise _Unsupported
         self.uses[written][name] = type(value)
+        if reader.storage is not None:
+            self.storages[name] = reader.storage
         self.marked += [name] * (written and is_torch(value))
         self.allocations += [f"{name}._allocation"] * isinstance(value, DeviceTensor)
         strides = ["1" if k == unit else stride for k, stride in enumerate(reader.strides)]

@@ -15,7 +15,7 @@ from cubelet.devices.device import Device
 from cubelet.devices.scripts import Script
 from cubelet.devices.tensor import DeviceTensor
 from cubelet.lang.trace import Dynamic
-from cubelet.runtime import dlpack, negation
+from cubelet.runtime import dlpack, torch_records
 from cubelet.runtime.arguments import TensorForm
 from cubelet.runtime.tensors import is_torch
 
@@ -37,6 +37,7 @@ class TensorReader:
         self.address = f"{name}p"
         self.shape = [f"{name}n{k}" for k in range(form.rank)]
         self.strides = [f"{name}s{k}" for k in range(form.rank)]
+        self.storage: str | None = None
 
     def read(self, device: Device) -> bool:
         """Whether this kind can be read."""
@@ -104,10 +105,13 @@ class TensorReader:
         script, name, sample = self.script, self.name, self.sample
         script.require(*[f"not {name}.requires_grad"] * self.written)
         exchange = dlpack.Exchange.of(sample) if script.native and plain else None
-        if exchange is not None and (negated := negation.find()):
-            self.numbers.require(f"not {negated.test(name)}")
+        if exchange is not None and (records := torch_records.find()):
+            self.numbers.require(f"not {records.is_negated(name)}")
+            self.storage = records.storage_of(name)
         else:
             script.require(f"not {name}.is_neg()")
+            script.assign([f"{name}b = {name}.untyped_storage()._cdata"] * sample.is_cuda)
+            self.storage = f"{name}b"
         if exchange is not None:
             self._exchanged(exchange)
             if self.form.dtype.itemsize == 1:

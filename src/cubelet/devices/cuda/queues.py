@@ -29,7 +29,7 @@ class Queue:
     handle: int
     owner: object = field(default=None, compare=False)
     of_torch: bool = field(default=False, compare=False)
-    # The PyTorch storages whose allocator has been told about this stream, by their `id`.
+    # The PyTorch storages whose allocator has been told about this stream, by their `_cdata`.
     told: dict[int, object] = field(default_factory=dict, compare=False)
 
 

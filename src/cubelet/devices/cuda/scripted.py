@@ -23,7 +23,7 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
     # A forked child cannot read the record. The general path explains either.
     faulted = memoryview(record.words).cast("B").cast("I")
     script.require(f"not {name(driver.forked)}", f"not {name(faulted)}[0]")
-    _choose_queue(script, program.traffic, launch)
+    untold = _choose_queue(script, program.traffic, launch)
 
     def in_order(values: Sequence[float], extents: tuple[int, ...], count: int, uses: Uses) -> bool:
         try:
@@ -36,6 +36,9 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
     given = f"{tuple_text(launch.values)}, extents, count, {launch.uses}"
     otherwise = script.deferred or f"{name(in_order)}({given})"
     script.actions += [f"if queue is None: return {otherwise}", "stream = queue.handle"]
+    script.actions += ["told = queue.told"] * bool(untold)
+    for tensor in untold:
+        script.call_unless_in("told", launch.storages[tensor], name(tell_torch), tensor, "queue")
 
     header = program.header(faults)
     format = f"{CONFIG.format}{len(header)}s{launch.packer.format[1:]}"
@@ -45,23 +48,19 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
     script.submit(struct.Struct(f"{format}{padding}x"), fields, submission)
 
 
-def _choose_queue(script: Script, traffic: Traffic, launch: ScriptedLaunch) -> None:
-    """Set `queue` to the stream that the launch can simply go on, or to None."""
+def _choose_queue(script: Script, traffic: Traffic, launch: ScriptedLaunch) -> list[str]:
+    """Set `queue` to the stream that the launch can simply go on, or to None.
+
+    Gives the tensors whose allocator may still have to be told of it.
+    """
     name, queues, tensors = script.name, traffic.queues, {**launch.reads, **launch.writes}
     if any(issubclass(cls, DeviceTensor) for cls in tensors.values()) or not queues.of_torch():
         script.assign([f"queue = {name(traffic.clear_way)}({launch.uses})"])
-        return
+        return []
     handle = f"{name(queues.torch_handle)}({queues.context.number})"
     current = f"{name(queues.by_torch_handle.get)}({handle})"
-    script.checks += [
-        f"queue = None if {name(chosen_queues.get)}() else {current}",
-        "if queue is not None:",
-        " told = queue.told",
-        *(
-            f" if id({tensor}.untyped_storage()) not in told: {name(tell_torch)}({tensor}, queue)"
-            for tensor in tensors
-        ),
-    ]
+    script.assign([f"queue = None if {name(chosen_queues.get)}() else {current}"])
+    return list(tensors)
 
 
 def _cubes(script: Script, program: Program) -> str:

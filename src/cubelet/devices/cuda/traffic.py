@@ -74,7 +74,7 @@ class Traffic:
                         return None
                 elif not queue.of_torch or not hasattr(tensor, "untyped_storage"):
                     return None
-                elif id(tensor.untyped_storage()) not in queue.told:
+                else:
                     tell_torch(tensor, queue)
         if queue.owner is None:
             return None if queue is not queues.default and queues.in_capture() else queue
@@ -111,8 +111,7 @@ class Traffic:
             for host in hosts:
                 queues.follow(host, [queue])
             for tensor in party.of_torch:
-                if id(tensor.untyped_storage()) not in hosts[0].told:
-                    tell_torch(tensor, hosts[0])
+                tell_torch(tensor, hosts[0])
             if (party.of_cupy or party.imported) and not captured:
                 self._keeper.keep([*party.of_cupy, *party.imported], queue)
 
@@ -140,7 +139,7 @@ class Traffic:
 def tell_torch(tensor: Result, queue: Queue) -> None:
     """Its allocator then holds the memory, once freed, until the stream has finished with it."""
     storage, told = tensor.untyped_storage(), queue.told
-    tensor.record_stream(queue.owner)
-    key = id(storage)
-    # `torch.compile` would trace a callback that was Python. The reference is `pop`'s default.
-    told[key] = weakref.ref(storage, functools.partial(told.pop, key))
+    if (key := storage._cdata) not in told:
+        tensor.record_stream(queue.owner)
+        # `torch.compile` would trace a callback that was Python. The reference is `pop`'s default.
+        told[key] = weakref.ref(storage, functools.partial(told.pop, key))

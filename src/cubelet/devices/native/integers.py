@@ -14,9 +14,10 @@ evaluated, so a read of memory must come after the test that makes it safe.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from cubelet import host
 
@@ -62,6 +63,14 @@ class Integers:
     def leave_if(self, condition: str, label: str) -> None:
         after = f"l{next(self._numbers)}"
         self.lines += [f"br i1 {condition}, label %{label}, label %{after}", f"{after}:"]
+
+    @contextlib.contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """The lines added inside must not be the first to read any variable."""
+        after = f"l{next(self._numbers)}"
+        self.leave_if(self.emit(f"xor i1 {condition}, true"), after)
+        yield
+        self.lines += [f"br label %{after}", f"{after}:"]
 
     def python(self, result: str, function: str, *arguments: str) -> str:
         """Call a function of Python's C API."""

@@ -34,6 +34,24 @@ class NativeScript(Script):
         self.numbers = Integers()
         self.deferred = f"{self.name(slower)}({self.PARAMETERS})"
 
+    def call_unless_in(self, table: str, key: str, function: str, *arguments: str) -> None:
+        numbers = self.numbers
+        names = table, function, *arguments
+        holder, callee, *given = (f"ptr {numbers.parameter(name)}" for name in names)
+
+        def unsure_if_null(made: str) -> str:
+            numbers.leave_if(numbers.emit(f"icmp eq ptr {made}, null"), "unsure")
+            return f"ptr {made}"
+
+        number = unsure_if_null(
+            numbers.python("ptr", "PyLong_FromLongLong", f"i64 {numbers.value(key)}")
+        )
+        found = numbers.python("i32", "PyDict_Contains", holder, number)
+        numbers.lines.append(_procedure("Py_DecRef", number))
+        with numbers.only_if(numbers.emit(f"icmp eq i32 {found}, 0")):
+            call = "ptr (ptr, ...)", "PyObject_CallFunctionObjArgs", callee, *given, "ptr null"
+            numbers.lines.append(_procedure("Py_DecRef", unsure_if_null(numbers.python(*call))))
+
     def pack(self, layout: struct.Struct, fields: Sequence[Field]) -> None:
         record = self._record(layout, fields)
         arguments = f"ptr {record}", f"i64 {layout.size}"
