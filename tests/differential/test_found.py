@@ -158,3 +158,23 @@ def test_an_integer_is_rounded_on_its_way_through_a_float(device, source, throug
     convert.over(32)(x, out)
     rounded = map(int, x.astype(through.dtype))
     assert out.tolist() == [min(max(v, back.min), back.max) for v in rounded]
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8", "i16", "u16"])
+def test_a_negated_narrow_integer_wraps_before_it_is_widened_again(device, dtype):
+    dtype = getattr(cb, dtype)
+
+    changes = [lambda v: -v, abs, lambda v: ~v + 1, lambda v: v - 1]
+    wraps = [cb.i8, cb.i16, cb.u16, lambda v: v & 0xFFFF, lambda v: (v & 0xFFFF) << 16 >> 16]
+    pairs = [(change, wrap) for change in changes for wrap in wraps]
+
+    @cb.kernel
+    def apply(x, out):
+        for k, (change, wrap) in enumerate(pairs):
+            out[k, cb.ABSOLUTE_POS] = cb.i32(wrap(change(cb.i32(x[k, cb.ABSOLUTE_POS])))) % 127
+
+    edges = np.array([dtype.min, dtype.min + 1, dtype.max, dtype.max // 2 + 1, 0, 1], dtype.dtype)
+    out = np.zeros((len(pairs), len(edges)), "i4")
+    apply.over(len(edges))(np.tile(edges, (len(pairs), 1)), out)
+    expected = [wrap(change(edges.astype("i4"))).astype("i4") % 127 for change, wrap in pairs]
+    np.testing.assert_array_equal(out, expected)

@@ -38,6 +38,13 @@ _INSTRUCTIONS = {
     (ops.NARROW, BF16): ("to_bf16", "cvt.rn.bf16.f32"),
     (ops.EXTEND, F32): ("from_f16", "cvt.f32.f16"),
 }
+_OPAQUE = f"""\
+// Keeps arithmetic in 32 bits. NVIDIA's assembler does not wrap a 16-bit negation of -32768.
+{INLINE} u32 opaque(u32 a) {{
+    u32 r;
+    asm("mov.b32 %0, %1;" : "=r"(r) : "r"(a));
+    return r;
+}}"""
 _REGISTERS = {F32: "f", F16: "h", BF16: "h"}
 
 
@@ -71,6 +78,14 @@ def _instruction(values: Values, op: Op, *operands: str) -> str:
         "    return r;\n}"
     )
     return f"{name}({', '.join(operands)})"
+
+
+def _cast(values: Values, op: Op, a: str) -> str:
+    target = op.result.type
+    if target.bits == 16 and op.operands[0].type.bits > 16:
+        values.require(_OPAQUE)
+        a = f"opaque({a})"
+    return f"{target}({a})"
 
 
 def _negate(op: Op, a: str) -> str:
@@ -120,7 +135,6 @@ _OTHERS: dict[Operation, str | Callable[..., str]] = {
     ops.IS_NAN: "{0} != {0}",
     ops.IN_BOUNDS: _in_bounds,
     ops.SELECT: "{0} ? {1} : {2}",
-    ops.CAST: lambda op, a: f"{op.result.type}({a})",
     ops.TO_INTEGER: _truncate,
     ops.TO_INTEGER_UNCHECKED: _truncate,
     ops.BITCAST: lambda op, a: reinterpret(a, op.operands[0].type, op.result.type),
@@ -129,4 +143,5 @@ _OTHERS: dict[Operation, str | Callable[..., str]] = {
 
 def spellings(values: Values) -> dict[Operation, Spelling]:
     instruction = functools.partial(_instruction, values)
-    return {**_OTHERS, **{kind: instruction for kind, _ in _INSTRUCTIONS}}
+    cast = functools.partial(_cast, values)
+    return {**_OTHERS, ops.CAST: cast, **{kind: instruction for kind, _ in _INSTRUCTIONS}}
