@@ -11,9 +11,10 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 def main() -> None:
     import torch
 
-    from benchmarks import check, cpu, gpu, gpu_overheads, overheads, webgpu
+    from benchmarks import check, cpu, gpu, gpu_overheads, matrices, overheads, webgpu
 
     known = [*{**cpu.CASES, **gpu.CASES}, "layer-norm", *overheads.CASES, "replay", *check.CASES]
+    known += matrices.NAMES
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(known)}; by default all")
     parser.add_argument(
@@ -23,7 +24,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.cases) - set(known):
         parser.error(f"there is no case named {unknown.pop()!r}")
-    wanted, sizes, rounds = set(options.cases), 1 if options.quick else 3, 7
+    wanted, sizes, rounds = set(options.cases), 1 if options.quick else 4, 7
     if options.device in (None, "cpu"):
         if not wanted or wanted & set(cpu.CASES):
             cpu.run(wanted, sizes, rounds)
@@ -31,6 +32,7 @@ def main() -> None:
             overheads.run(wanted, rounds)
         if not wanted or wanted & set(check.CASES):
             check.run(rounds)
+        matrices.run("cpu", wanted, sizes, rounds)
     for name in (name for name in ("cuda", "vulkan") if options.device in (None, name)):
         if not torch.cuda.is_available():
             print(f"\n{name}: skipped, because its peers run on CUDA, and PyTorch has no GPU here")
@@ -42,6 +44,7 @@ def main() -> None:
             gpu_overheads.run(wanted, rounds)
         else:
             gpu.run(wanted, sizes, rounds)
+        matrices.run(name, wanted, sizes, rounds)
         if not wanted or "replay" in wanted:
             gpu_overheads.replay(name, rounds)
     if options.device in (None, "webgpu"):

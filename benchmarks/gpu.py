@@ -128,7 +128,7 @@ CASES: dict[str, tuple[Callable[..., Trial], float, list[tuple[int, ...]]]] = {
 }
 
 
-def _on_vulkan(device: cb.Device, run: Callable[[], object]) -> measure.Sampler:
+def on_vulkan(device: cb.Device, run: Callable[[], object]) -> measure.Sampler:
     return lambda: device._elapsed(lambda: [run() for _ in range(_REPEATS)]) / _REPEATS
 
 
@@ -162,7 +162,7 @@ def _measure(
     trial.theirs()
     for who, found in trial.out.read(trial.places).items():
         measure.require_close(f"{who}'s {name}", found, trial.reference, trial.tolerance)
-    samplers = {OURS: _on_vulkan(device, trial.ours), "PyTorch": on_cuda(trial.theirs)}
+    samplers = {OURS: on_vulkan(device, trial.ours), "PyTorch": on_cuda(trial.theirs)}
     timings = measure.interleaved(samplers, rounds)
     share = f"{trial.nbytes / timings[OURS].median / limit:.0%}"
     measure.rows(name, "×".join(map(str, shape)), timings, {"PyTorch": target}, share)

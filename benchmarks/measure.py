@@ -69,11 +69,15 @@ def heading(title: str, *extra: str) -> None:
 
 
 def rows(
-    case: str, size: str, timings: Mapping[str, Timing], targets: Mapping[str, float], *extra: str
+    case: str,
+    size: str,
+    timings: Mapping[str, Timing],
+    targets: Mapping[str, float | None],
+    *extra: str,
 ) -> None:
     """A row for each peer. The ratio is the peer's time over ours."""
     for peer, target in targets.items():
         ratio = timings[peer].median / timings[OURS].median
-        verdict = f"{target:g}×" + ("" if ratio >= target else " **missed**")
+        verdict = "" if target is None else f"{target:g}×" + " **missed**" * (ratio < target)
         cells = [case, size, timings[OURS], peer, timings[peer], f"{ratio:.2f}×", verdict, *extra]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)

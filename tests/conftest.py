@@ -40,13 +40,23 @@ def device_names():
 
 
 DEVICES = device_names()
+# Matrices are held and multiplied in another way on each of these.
+OTHER_HARDWARE = {
+    "check": ["check-4"],
+    "cubins": ["cubins-sm90"],
+    "cuda": ["cuda-ampere", "cuda-emulated"],
+}
 
 
 def pytest_generate_tests(metafunc):
-    """`cubins` stands in for a card only in the conformance suite."""
+    """`cubins` stands in for a card only in the suites that every device must pass."""
     if "device" in metafunc.fixturenames:
-        conformance = metafunc.definition.path.parent.name == "conformance"
-        names = [name for name in DEVICES if conformance or name != "cubins"]
+        suite = metafunc.definition.path.parent.name
+        names = [
+            name for name in DEVICES if suite in ("conformance", "matrices") or name != "cubins"
+        ]
+        if suite == "matrices":
+            names += [other for name in names for other in OTHER_HARDWARE.get(name, ())]
         metafunc.parametrize("device", names, indirect=True)
 
 
@@ -60,21 +70,24 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("sampled"):
             name = item.callspec.params["device"]
             case = item.callspec.id.replace(name, "", 1)
-            turn = DEVICES.index(name) + zlib.crc32(case.encode())
+            turn = zlib.crc32(name.encode()) if name not in DEVICES else DEVICES.index(name)
+            turn += zlib.crc32(case.encode())
             if turn % 3 and name not in ("cubins", "cuda"):
                 item.add_marker(pytest.mark.full)
 
 
 def opened(name):
-    if name == "cubins":
-        return cubins.device()
+    if name.startswith("cubins"):
+        return cubins.device("cuda-sm90" if name.endswith("sm90") else "cuda-sm80")
+    if name == "cuda-ampere":
+        return cb.device("cuda", without=["tma", "wgmma"])
     if name.startswith("check-"):
         return cb.device("check", plane_dim=int(name.removeprefix("check-")))
     try:
         kind, emulated, _ = name.partition("-emulated")
         return cb.device(kind, without="all" if emulated else ())
     except cb.DeviceError as error:
-        if name in ("cpu", "cuda"):
+        if name.startswith(("cpu", "cuda")):
             raise
         vulkan_setup.missing(error.message)
 

@@ -13,8 +13,8 @@ from cubelet.targets.cuda.target import stored
 class Cubins(Device):
     _dlpack_type = 1
 
-    def __init__(self):
-        super().__init__("cubins", "NVRTC, then the interpreter", stored("cuda-sm80"), None)
+    def __init__(self, profile):
+        super().__init__("cubins", "NVRTC, then the interpreter", stored(profile), None)
         self._built = set()
 
     def sync(self):
@@ -22,9 +22,11 @@ class Cubins(Device):
 
     def _program(self, function):
         if (text := to_text(function)) not in self._built:
-            # The profiles have the same operations, and so the same source.
+            # What is written for one card compiles for any later one.
             source = self._target.code(function)
-            for profile in STORED.values():
+            for profile in (
+                p for p in STORED.values() if p.version >= self._target.profile.version
+            ):
                 cubin = nvrtc.to_cubin(source, profile.architecture, fast_math=function.fast_math)
                 assert cubin.startswith(b"\x7fELF")
             self._built.add(text)

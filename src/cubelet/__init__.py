@@ -187,6 +187,14 @@ from cubelet.std.maths import (
     tan,
     tanh,
 )
+from cubelet.std.matrices.copies import copy_async
+from cubelet.std.matrices.groups import roles, sync_group
+from cubelet.std.matrices.layouts import TensorLayout
+from cubelet.std.matrices.matrix import Matrix
+from cubelet.std.matrices.pipelines import pipeline
+from cubelet.std.matrices.products import mma
+from cubelet.std.matrices.signals import barriers
+from cubelet.std.matrices.tiles import shared_tile
 
 __all__ = [
     "ABSOLUTE_POS",
@@ -227,10 +235,12 @@ __all__ = [
     "KernelFault",
     "KernelTime",
     "LaunchError",
+    "Matrix",
     "MemoryUsage",
     "Profile",
     "Stream",
     "Tensor",
+    "TensorLayout",
     "Timing",
     "abs",
     "acos",
@@ -261,6 +271,7 @@ __all__ = [
     "atomic_sub",
     "atomic_xor",
     "autotune",
+    "barriers",
     "bench",
     "bf16",
     "bitcast",
@@ -270,6 +281,7 @@ __all__ = [
     "ceil",
     "clip",
     "coords",
+    "copy_async",
     "copysign",
     "cos",
     "cosh",
@@ -324,9 +336,11 @@ __all__ = [
     "logaddexp",
     "maximum",
     "minimum",
+    "mma",
     "mod",
     "mul_hi",
     "ops",
+    "pipeline",
     "plane_all",
     "plane_any",
     "plane_ballot",
@@ -352,11 +366,13 @@ __all__ = [
     "radians",
     "remainder",
     "reverse_bits",
+    "roles",
     "round",
     "rsqrt",
     "saturating_add",
     "saturating_sub",
     "shared",
+    "shared_tile",
     "sign",
     "signbit",
     "sin",
@@ -364,6 +380,7 @@ __all__ = [
     "sqrt",
     "square",
     "sync_cube",
+    "sync_group",
     "sync_plane",
     "tan",
     "tanh",

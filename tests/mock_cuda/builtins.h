@@ -66,6 +66,7 @@ static const float b = 0;
 #define asm(...) r = ptx<decltype(r)>(#__VA_ARGS__, a, b)
 template <class R, class A> static R ptx(const char* text, A a, float b) {
     if (__builtin_strstr(text, "mov.b32")) return a;
+    if (__builtin_strstr(text, "ex2.approx")) return exp2f(a);
     if (__builtin_strstr(text, "min.NaN.f32")) return a != a || a < b ? a : b;
     if (__builtin_strstr(text, "max.NaN.f32")) return a != a || a > b ? a : b;
     if (__builtin_strstr(text, "cvt.rn.f16.f32"))

@@ -100,7 +100,7 @@ CALL(cuDeviceGet, int* card) { return *card = 0, OK; }
 CALL(cuDeviceGetName, char* name) { return strcpy(name, "mock card"), OK; }
 CALL(cuDeviceTotalMem, size_t* n) { return *n = MEMORY, OK; }
 CALL(cuDeviceGetAttribute, int* v, int which) {
-    const std::map<int, int> known{{75, setting("MOCK_CUDA_MAJOR", 9)}, {76, 0}, {97, 227 << 10}};
+    const std::map<int, int> known{{75, setting("MOCK_CUDA_MAJOR", 9)}, {76, 0}, {16, 4}, {97, 227 << 10}};
     return known.count(which) ? *v = known.at(which), OK : INVALID;
 }
 

@@ -75,6 +75,8 @@ class Device(abc.ABC):
         self.plane_dim = target.capabilities.plane_dim
         self.max_cube_dim = target.capabilities.max_cube_dim
         self.max_shared_bytes = target.capabilities.shared_bytes
+        # How many cubes it takes to give every part of the device one. Some drivers do not say.
+        self.processors = 1
         self._target = target
         self._memory = memory
 
@@ -90,6 +92,27 @@ class Device(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         selected.set(selected.get()[:-1])
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether kernels on this device can use `cb.roles`."""
+        return self._target.capabilities.matrices.signals
+
+    def matrix_scope(self, dtype: object) -> str | None:
+        """Who the matrix hardware for this type works for at its best, or None if there is none.
+
+        That is a "plane", a "group" of four planes, or a "cube".
+        """
+        found, hardware = dtypes.find_dtype(dtype), self._target.capabilities.matrices
+        type = (
+            None if found in (None, dtypes.f32, dtypes.flex32) else found and dtypes.lowered(found)
+        )
+        units = {each.units for each in hardware.fragments if each.a is type}
+        if type in hardware.group_products:
+            return "group"
+        return (
+            "cube" if any(units) else "plane" if units or type in hardware.plane_products else None
+        )
 
     def supports(self, dtype: object) -> bool:
         """Whether kernels on this device can use the type."""

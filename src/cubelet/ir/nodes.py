@@ -107,12 +107,13 @@ class Param(Global):
 class Storage(Global):
     """Shared, local or constant memory of a fixed size. `data` is a constant table's content."""
 
-    __slots__ = ("count", "data")
+    __slots__ = ("alignment", "count", "data")
 
     def __init__(self, element: Type, space: Space, count: int, data: bytes = b"") -> None:
         super().__init__(types.memory(element, space))
         self.count = count
         self.data = data
+        self.alignment = 16
 
     @property
     def nbytes(self) -> int:

@@ -225,10 +225,11 @@ STORE = Operation(
     Effect.WRITE,
 )
 ATOMIC = Operation("atomic", _atomic_accepts, reference.atomic, Effect.READ | Effect.WRITE)
-# Global memory as u32, from the word that holds its element 0; and the bytes before that element.
+# Memory that has an address, as u32, from the word that holds its element 0; and the bytes before
+# that element.
 WORDS = Operation("words", lambda op: op.result.memory.element is U32, None)
 LEAD = Operation("lead", lambda op: op.operands[0].memory.space is Space.GLOBAL, None)
-# The attribute is a `Scope`.
+# The attribute is the `Scope` of a plane or the cube, or a `Group`.
 BARRIER = Operation("barrier", lambda op: not op.operands, None, Effect.BARRIER)
 # (condition, integers...). Reports the integers where the condition holds, and goes on. The
 # attribute numbers the site; what it says to the user is not part of the IR.

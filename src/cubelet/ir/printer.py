@@ -33,6 +33,7 @@ class _Printer:
         self.text.append(f") {shape} plane_dim={grid.plane_dim} index={grid.index}{options}:")
         for storage in function.storage():
             content = f" {hashlib.sha256(storage.data).hexdigest()}" if storage.data else ""
+            content += f" aligned to {storage.alignment}" if storage.alignment > 16 else ""
             self.text.append(f"    {self.declare([storage])} = storage {storage.count}{content}")
         self.block(function.body, "    ")
         return "\n".join(self.text) + "\n"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cubelet.ir import ops
 from cubelet.ir.attributes import Position, Scope
 from cubelet.ir.nodes import Effect, Function, Op, Value
+from cubelet.ir.tiles import IN_ROLE, MEET, Group
 
 
 def controls(op: Op) -> Sequence[Value]:
@@ -33,6 +34,19 @@ def outputs(op: Op) -> Sequence[Value]:
 
 def is_cube_barrier(op: Op) -> bool:
     return op.kind is ops.BARRIER and op.attribute is Scope.CUBE
+
+
+def is_group_barrier(op: Op) -> bool:
+    return op.kind is ops.BARRIER and isinstance(op.attribute, Group)
+
+
+def meets(op: Op) -> bool:
+    """Whether every unit of some scope must reach it."""
+    return op.kind is MEET or is_cube_barrier(op)
+
+
+def is_role(op: Op) -> bool:
+    return op.kind is ops.IF and bool(op.operands[0].made_by(IN_ROLE))
 
 
 def writes(op: Op) -> bool:

@@ -13,6 +13,8 @@ from cubelet.errors import CompileError, KernelFault, Span
 from cubelet.ir import ops
 from cubelet.ir.builder import Builder
 from cubelet.ir.nodes import FALSE, Grid, Operation, Value
+from cubelet.ir.products import MatrixHardware
+from cubelet.ir.tiles import Group
 from cubelet.ir.types import Type
 
 if TYPE_CHECKING:
@@ -46,6 +48,11 @@ class Trace:
     fast_math: bool
     # Whether the device looks for bugs, and so wants checks that would be too slow elsewhere.
     diagnosing: bool = False
+    hardware: MatrixHardware = MatrixHardware()
+    # The planes of the role being compiled.
+    role: Group | None = None
+    # What the library makes once for each kernel, by a key of its choice.
+    scratch: dict[Hashable, Dynamic] = field(default_factory=dict)
     builder: Builder = field(default_factory=lambda: Builder(simplify=False))
     sites: list[FaultSite] = field(default_factory=list)
     log: Log | None = None

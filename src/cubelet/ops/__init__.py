@@ -1,5 +1,7 @@
 """Ready kernels. Each takes any kind of tensor and returns the same kind, on the same device."""
 
+from cubelet.ops._attention.call import scaled_dot_product_attention
+from cubelet.ops._matmul.call import matmul
 from cubelet.ops._scatter import scatter
 
-__all__ = ["scatter"]
+__all__ = ["matmul", "scaled_dot_product_attention", "scatter"]

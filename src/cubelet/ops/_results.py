@@ -25,6 +25,18 @@ def require_tensor(value: Dynamic, name: str) -> TensorArgument:
     return tensor
 
 
+def require_output(out: Dynamic, shape: tuple[int, ...], dtype: DType | None) -> TensorArgument:
+    target = require_tensor(out, "out")
+    if target.shape != shape or (dtype is not None and target.dtype is not dtype):
+        raise LaunchError(
+            f"'out' must be {dtype or 'a tensor'} of shape {shape}, "
+            f"not {target.dtype} of shape {target.shape}"
+        )
+    if target.read_only is not None or overlaps_itself(target):
+        raise LaunchError(f"'out' cannot be written: {target.read_only or 'it overlaps itself'}")
+    return target
+
+
 def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
     """A tensor that kernels can write, where `x` lives. `as_kind_of` finishes it."""
     if isinstance(x, DeviceTensor):

@@ -18,7 +18,7 @@ from cubelet.ops._results import (
     copy,
     empty_like,
     overlap,
-    overlaps_itself,
+    require_output,
     require_tensor,
 )
 from cubelet.runtime.kernel import kernel
@@ -84,14 +84,7 @@ def scatter(
     base, indices, values = map(require_tensor, (x, index, src), ("x", "index", "src"))
     axis, combine = _check(base, indices, values, axis), _combiner(op, base, values)
     result = empty_like(x, base.shape, base.dtype) if out is None else out
-    target = require_tensor(result, "out")
-    if (target.shape, target.dtype) != (base.shape, base.dtype):
-        raise LaunchError(
-            f"'out' must be {base.dtype} of shape {base.shape} like 'x', "
-            f"not {target.dtype} of shape {target.shape}"
-        )
-    if target.read_only is not None or overlaps_itself(target):
-        raise LaunchError(f"'out' cannot be written: {target.read_only or 'it overlaps itself'}")
+    target = require_output(result, base.shape, base.dtype)
     # Mixed devices are refused before anything is written.
     place([target, base, indices, values])
     if isinstance(op, str) and values.dtype is not base.dtype:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cubelet.ir.nodes import Op
+from cubelet.ir.products import MatrixHardware
 from cubelet.ir.types import Space, Type
 
 # An operation's name, its first operand's type and its result's type.
@@ -35,6 +36,9 @@ class Capabilities:
     narrow_memory: frozenset[tuple[int, Space]]
     # Where each type of float can be added atomically.
     float_atomic_add: frozenset[tuple[Type, Space]]
+    matrices: MatrixHardware = MatrixHardware()
+    # Whether a wide access can be to shared memory.
+    wide_shared: bool = False
     # The loads, each as wide as it can be, that a thread should have in flight at once.
     loads_in_flight: int = 4
     # Whether tensors are bound, not addressed, so that code must know which of them overlap.

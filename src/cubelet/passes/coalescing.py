@@ -53,12 +53,11 @@ class _Coalesce(Rewriter):
         """Loads move up to the first of their run and stores down to the last, past no alias."""
         loads: dict[_Family, dict[int, Op]] = {}
         stores: dict[_Family, dict[int, Op]] = {}
+        spaces = (Space.GLOBAL, Space.SHARED)[: 1 + self.target.wide_shared]
         for op in block.ops:
             if op.kind.pure or op.kind.effects in (Effect.CONVERGENT, Effect.FAULT):
                 continue
-            simple = (
-                op.kind in (ops.LOAD, ops.STORE) and op.operands[0].memory.space is Space.GLOBAL
-            )
+            simple = op.kind in (ops.LOAD, ops.STORE) and op.operands[0].memory.space in spaces
             family, delta = _locate(op) if simple else (None, 0)
             if op.kind is not ops.STORE or family not in stores or delta in stores[family]:
                 self.settle(stores)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from cubelet.ir import ops
 from cubelet.ir.attributes import LoopNote
 from cubelet.ir.nodes import FALSE, Block, Function, Op, Value
-from cubelet.ir.queries import is_cube_barrier
+from cubelet.ir.queries import meets
 from cubelet.ir.rewriter import Rewriter
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.uniformity import Level, Uniformity, divergent_barrier
+from cubelet.passes.meetings import missed_meeting
+from cubelet.passes.uniformity import Level, Uniformity
 
 
 def escape_after_faults(function: Function) -> Function:
@@ -50,10 +51,9 @@ class _Escape(Rewriter):
 
         def iterate(*arguments: Value) -> list[Value]:
             go, *values = run(op.regions[0], *arguments)[:-2]
-            if not any(map(is_cube_barrier, op.walk())):
-                whole_cube = self.control is Level.CUBE and bool(
-                    divergent_barrier(self.function, [op])
-                )
+            if not any(map(meets, op.walk())):
+                shared = self.levels.control(op) is not Level.UNIT
+                whole_cube = shared and bool(missed_meeting(self.function, [op]))
                 go = builder.op(ops.AND, go, builder.op(ops.NOT, self.flags[whole_cube]))
             return [
                 go,

@@ -10,6 +10,7 @@ from cubelet.ir.types import Space
 from cubelet.ir.verifier import verify
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.escape import escape_after_faults
+from cubelet.passes.meetings import drop_meetings
 from cubelet.passes.simplify import fuse_multiply_add, simplify
 
 _LOCAL_BYTES = 1 << 16
@@ -25,19 +26,22 @@ def checked(function: Function) -> Function:
 def optimise(function: Function) -> Function:
     """The target-independent form of a kernel. `function` is left as it was."""
     function = checked(fuse_multiply_add(checked(simplify(function))))
-    return checked(escape_after_faults(function))
+    return checked(drop_meetings(escape_after_faults(function)))
 
 
 def check_storage(function: Function, target: Capabilities) -> None:
     for space, limit in ((Space.SHARED, target.shared_bytes), (Space.LOCAL, _LOCAL_BYTES)):
         arrays = [storage for storage in function.storage() if storage.memory.space is space]
         # Each array is counted with the padding that a driver may put after it.
-        total = sum(-(-storage.nbytes // 16) * 16 for storage in arrays)
+        total = sum(
+            -(-storage.nbytes // storage.alignment) * storage.alignment for storage in arrays
+        )
         if total > limit:
             largest, name = max(arrays, key=lambda storage: storage.nbytes), space.value
             use = next(op for op in function.body.walk() if largest in op.operands)
             raise LaunchError(
                 f"the kernel uses {total} bytes of {name} memory, but this device has {limit}",
-                f"make the {name} arrays smaller; each inlined or unrolled cb.{name} is its own",
+                f"make the {name} arrays smaller; each inlined or unrolled cb.{name} is its own"
+                + (", as are tiles and pipelines" if space is Space.SHARED else ""),
                 use.span,
             )

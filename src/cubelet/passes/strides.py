@@ -10,12 +10,13 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Block, Function, Op, Param, Undefined, Value, integer
+from cubelet.ir.nodes import Block, Function, Op, Param, Storage, Undefined, Value, integer
 from cubelet.ir.queries import carried, controls, outputs
 from cubelet.ir.types import Space
 from cubelet.passes.ranges import Ranges
 
 _LARGEST = 1 << 16
+_KEEPING_FACTORS = (ops.ADD, ops.SUB, ops.NEG, ops.CAST, ops.XOR, ops.MIN, ops.MAX)
 _AGREEING = (ops.PLANE_ANY, ops.PLANE_BALLOT, ops.PLANE_REDUCE, ops.PLANE_FIRST, ops.ASSUME_UNIFORM)
 
 
@@ -32,7 +33,9 @@ class Multiples:
                 self._known[op.regions[0].arguments[0]] = min(self[operands[0]], self[operands[2]])
             elif not kind.pure or not op.result.type.is_integer:
                 continue
-            elif kind in (ops.ADD, ops.SUB, ops.NEG, ops.CAST):
+            elif kind in _KEEPING_FACTORS:
+                self._known[op.result] = min(self[value] for value in operands)
+            elif kind is ops.REMAINDER and integer(operands[1]):
                 self._known[op.result] = min(self[value] for value in operands)
             elif kind is ops.MUL:
                 self._known[op.result] = min(self[operands[0]] * self[operands[1]], _LARGEST)
@@ -44,6 +47,8 @@ class Multiples:
     def __getitem__(self, value: Value) -> int:
         if isinstance(value, Param):
             return value.multiple
+        if isinstance(value, Storage):
+            return value.alignment // value.memory.element.size
         number = integer(value)
         return self._known.get(value, 1) if number is None else math.gcd(number, _LARGEST)
 

@@ -1,15 +1,15 @@
-"""Which units are known to agree on each value, and the rule that barriers need from it."""
+"""Which units are known to agree on each value."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Collection, Hashable, Sequence
 
-from cubelet.errors import CompileError
 from cubelet.ir import ops
 from cubelet.ir.attributes import Position
 from cubelet.ir.nodes import Block, Function, Op, Undefined, Value
-from cubelet.ir.queries import carried, controls, is_cube_barrier, outputs
+from cubelet.ir.products import GROUP_PRODUCT, PLANE_PRODUCT
+from cubelet.ir.queries import carried, controls, outputs
 from cubelet.ir.types import Space
 
 
@@ -29,7 +29,14 @@ _PLANE_WIDE = (
     ops.PLANE_FIRST,
     ops.PLANE_BROADCAST,
 )
-_PER_UNIT = (ops.ATOMIC, ops.PLANE_ELECT, ops.PLANE_INCLUSIVE, ops.PLANE_EXCLUSIVE)
+_PER_UNIT = (
+    ops.ATOMIC,
+    ops.PLANE_ELECT,
+    ops.PLANE_INCLUSIVE,
+    ops.PLANE_EXCLUSIVE,
+    PLANE_PRODUCT,
+    GROUP_PRODUCT,
+)
 
 
 class Uniformity:
@@ -97,28 +104,3 @@ class Uniformity:
             sources = [a for a, _, _ in pairs] if op.kind is ops.FOR else outputs(op)
             for result, source in zip(op.results, sources, strict=True):
                 self._levels[result] = max(level, self[source])
-
-
-def divergent_barrier(function: Function, diverging: Collection[Op] = ()) -> tuple[Op, Op] | None:
-    """A cube barrier that some of the cube's units might not reach, and what stands around it."""
-    if not any(map(is_cube_barrier, function.body.walk())):
-        return None
-    levels = Uniformity(function, diverging)
-    for op in function.body.walk():
-        if op.regions and levels.control(op) is not Level.CUBE:
-            for barrier in filter(is_cube_barrier, op.walk()):
-                return barrier, op
-    return None
-
-
-def check_barriers(function: Function) -> None:
-    if found := divergent_barrier(function):
-        barrier, op = found
-        line = f" on line {op.span.visible()[0].line}" if op.span else ""
-        raise CompileError(
-            "some units of the cube may not reach this barrier",
-            f"the {'branch' if op.kind is ops.IF else 'loop'}{line} is not the same for "
-            "every unit; move the barrier out of it and keep units from returning early, "
-            "or vouch for its condition with cb.assume_uniform",
-            barrier.span,
-        )

@@ -47,6 +47,11 @@ class _Words(Rewriter):
         whole = op.kind is not ops.ATOMIC and op.detail(int) * size >= 4
         return needs_words or whole or (size, space) not in self.target.narrow_memory
 
+    def addressed(self, storage: Storage) -> bool:
+        """Whether it keeps its own type, and is only looked at as words where that is quicker."""
+        shared = storage.memory.space is Space.SHARED
+        return shared and self.target.wide_shared and storage not in self.atomic
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.kind not in (ops.LOAD, ops.STORE, ops.ATOMIC) or not self.emulated(op):
             return super().rewrite(op, operands)
@@ -80,7 +85,7 @@ class _Words(Rewriter):
         make, size, space = self.builder.op, place.memory.element.size, place.memory.space
         each, type = 1 if space is Space.LOCAL else 4 // size, offset.type
         words: Value
-        if isinstance(place, Storage):
+        if isinstance(place, Storage) and not self.addressed(place):
             data = place.data + bytes(-len(place.data) % 4)
             words = self.storage.setdefault(
                 place, Storage(U32, space, -(-place.count // each), data)

@@ -42,6 +42,12 @@ def _follows_launch(size: int, most: int, at: Place) -> str:
     return f"({_packed(at.extents, at.strides)}) and ({whole})"
 
 
+def _suits_engines(size: int, most: int, at: Place) -> str:
+    numbers = [*at.shape, *(stride for stride in at.strides if stride != "1")]
+    tests = [f"0 < {number} < {1 << 31}" for number in numbers]
+    return " and ".join([*tests, f"({_alignment(size, most, at)}) == 2"])
+
+
 def _alignment(size: int, most: int, at: Place) -> str:
     """0, or 1 if the address is aligned for the widest access, or 2 if every row is too."""
     rows = " | ".join(stride for stride in at.strides if stride != "1")
@@ -101,6 +107,9 @@ class Layout:
 
     def contiguous(self) -> bool:
         return bool(self._ask(_contiguous, 1))
+
+    def suits_engines(self) -> bool:
+        return bool(self._ask(_suits_engines, self.most))
 
     def follows_launch(self) -> int:
         alike = self._form.rank == len(self._extents)

@@ -15,7 +15,7 @@ from cubelet.devices.work import Faults, Program
 from cubelet.errors import LaunchError
 from cubelet.ir import ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind
-from cubelet.ir.nodes import Function, Grid, Param, Value, const
+from cubelet.ir.nodes import Effect, Function, Grid, Param, Value, const
 from cubelet.ir.types import Space
 from cubelet.lang import dtypes, frontend
 from cubelet.lang.dependencies import Dependencies
@@ -29,8 +29,8 @@ from cubelet.lang.values.tensors import TensorValue, View
 from cubelet.passes import bounds
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.checks import Proofs
+from cubelet.passes.meetings import check_meetings
 from cubelet.passes.pipeline import check_storage
-from cubelet.passes.uniformity import check_barriers
 from cubelet.runtime.arguments import (
     Arguments,
     Form,
@@ -117,7 +117,7 @@ class _Parameters:
                 len(view.shape) - len(inner),
                 (const(self.trace.grid.index, n) for n in inner),
             )
-            views.append(dataclasses.replace(view, shape=(*view.shape[:rank], *sizes)))
+            views.append(dataclasses.replace(view, shape=(*view.shape[:rank], *sizes), whole=None))
         return Records([path for path, _ in form.fields], views, rank)
 
     def tensor(self, form: TensorForm, leaf: int) -> TensorValue:
@@ -141,7 +141,14 @@ class _Parameters:
         origin = const(grid.index, 0)
         return TensorValue(
             View(
-                f"'{name}'", form.dtype, memory, origin, tuple(shape), tuple(strides), layout=layout
+                f"'{name}'",
+                form.dtype,
+                memory,
+                origin,
+                tuple(shape),
+                tuple(strides),
+                layout=layout,
+                whole=layout,
             )
         )
 
@@ -178,6 +185,7 @@ class Specialisation:
         grid = Grid(index, capabilities.plane_dim, key.cube_dim, extents)
         checked = options.checked or capabilities.diagnoses
         trace = Trace(grid, self.default_float, checked, options.fast_math, capabilities.diagnoses)
+        trace.hardware = capabilities.matrices
         dependencies = Dependencies(str(function.__module__).partition(".")[0])
         parameters = _Parameters(arguments, trace, dependencies, capabilities)
         with trace.entered():
@@ -190,7 +198,7 @@ class Specialisation:
         self.log = trace.log
         if self.log is not None and capabilities.binds_tensors:
             self.log.param.group = len(key.groups)
-        check_barriers(self.function)
+        check_meetings(self.function)
         check_storage(self.function, capabilities)
         self.fresh = dependencies.checker()
         # `fresh` watches these very objects, not others with the same fingerprint.
@@ -225,7 +233,7 @@ class Specialisation:
     def read(self) -> list[int]:
         """The leaves that the kernel reads."""
         operations = self.function.body.walk()
-        loaded = {op.operands[0] for op in operations if op.kind in (ops.LOAD, ops.ATOMIC)}
+        loaded = {op.operands[0] for op in operations if Effect.READ in op.kind.effects}
         return [leaf for memory, leaf in self.memories.items() if memory in loaded]
 
     @functools.cached_property

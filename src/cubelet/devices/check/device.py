@@ -11,6 +11,8 @@ from cubelet.devices.work import Faults, Uses
 from cubelet.errors import DeviceError
 from cubelet.ir.nodes import Function
 from cubelet.ir.printer import to_text
+from cubelet.ir.products import MatrixHardware
+from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, U8
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.escape import escape_after_faults
 from cubelet.passes.pipeline import checked
@@ -52,6 +54,19 @@ class _Program:
         Interpreter(self._function, values, faults).run(self._schedule.batches(extents, count))
 
 
+def _matrices(plane_dim: int) -> MatrixHardware:
+    """The strictest hardware, so that a kernel which is right here is right on any."""
+    operands = frozenset({F16, BF16, F32, I8, U8, E4M3, E5M2} if plane_dim == 32 else ())
+    return MatrixHardware(
+        plane_products=operands,
+        group_products=operands,
+        swizzles=True,
+        tile_copies=True,
+        signals=True,
+        sees_deadlocks=True,
+    )
+
+
 class CheckDevice(Device):
     # A kernel that might wait runs its cubes one at a time, so those that started have finished.
     forward_progress = True
@@ -64,6 +79,7 @@ class CheckDevice(Device):
             shared_bytes=256 << 10,
             vector_bytes=16,
             needs_alignment=False,
+            matrices=_matrices(plane_dim),
             max_nesting=1 << 16,
             missing_types=frozenset(),
             native=frozenset(),
@@ -74,6 +90,7 @@ class CheckDevice(Device):
         )
         description = f"an interpreter that finds bugs, with planes of {plane_dim}"
         super().__init__("check", description, _Target(capabilities), None)
+        self.processors = 3
 
     def sync(self) -> None:
         """Every launch has finished by the time it returns."""

@@ -7,6 +7,7 @@ bug ends it. Either way the first one found is raised.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from cubelet.devices.check.ordering import Ordering
 from cubelet.devices.check.reports import Reports
 from cubelet.devices.check.shadow import Mode
 from cubelet.devices.check.taint import Taint
+from cubelet.devices.check.tiles import Tiles
 from cubelet.devices.check.units import Batch, may_wait
 from cubelet.devices.work import Faults
 from cubelet.errors import KernelFault
@@ -36,7 +38,9 @@ from cubelet.ir.nodes import (
     Param,
     Value,
 )
-from cubelet.ir.queries import is_cube_barrier
+from cubelet.ir.products import GROUP_PRODUCT
+from cubelet.ir.queries import is_cube_barrier, is_role
+from cubelet.ir.tiles import ARRIVE, COPY_TILE, MEET, RESET, WAIT, Group
 from cubelet.lang.evaluator.debugging import BREAKPOINT, Stop
 from cubelet.lang.frontend import deep_recursion
 from cubelet.lang.values.overflow import OVERFLOWS
@@ -108,7 +112,17 @@ class Interpreter:
             ops.FAULT: self._fault,
             ops.ASSUME_UNIFORM: self._assume_uniform,
             BREAKPOINT: self._breakpoint,
+            MEET: self._meet,
         }
+        self._tiles = tiles = Tiles(self._values, self._memory, self._ordering, self._reports)
+        self._of_tiles = {
+            RESET: tiles.reset,
+            ARRIVE: tiles.arrive,
+            WAIT: tiles.wait,
+            COPY_TILE: tiles.copy,
+            GROUP_PRODUCT: tiles.multiply,
+        }
+        self._special |= dict.fromkeys(self._of_tiles, self._on_tiles)
 
     def run(self, batches: Iterable[Batch]) -> None:
         try:
@@ -116,7 +130,9 @@ class Interpreter:
                 for self._batch in batches:
                     self._ordering.begin(self._batch)
                     self._memory.begin(self._batch)
+                    self._tiles.begin(self._batch)
                     self._block(self._function.body, self._batch.exists)
+                    self._tiles.end()
                     if self._promise is not None:
                         break
         except KernelFault as error:
@@ -198,7 +214,12 @@ class Interpreter:
         self._use(op, op.operands, active)
         condition = self._values[op.operands[0]]
         masks = active & condition, active & ~condition
-        sides = [self._block(r, m) for r, m in zip(op.regions, masks, strict=True) if m.any()]
+        pairs = zip(op.regions, masks, strict=True)
+        runs = [
+            functools.partial(self._block, region, mask) for region, mask in pairs if mask.any()
+        ]
+        concurrent = len(runs) > 1 and is_role(op)
+        sides = self._tiles.turns.together(runs) if concurrent else [run() for run in runs]
         self._set(op.results, sides[0] if len(sides) == 1 else _merged(condition, *sides))
 
     def _count(self, op: Op, active: Lanes) -> None:
@@ -251,7 +272,7 @@ class Interpreter:
                 mode = Mode.ATOMIC_WRITE if data else Mode.ATOMIC_READ
             # After a fault no race would be reported, and the launch should still finish.
             for k in () if self._first else range(1 if atomic else op.detail(int)):
-                self._memory.watch(op, mode, elements + k, units)
+                self._memory.watch(op, mode, elements + k, units, op.operands[0])
         at = Evaluation(op.operands[0].memory.element, op.attribute, active)
         evaluate = op.kind.reference
         assert evaluate is not None
@@ -287,12 +308,25 @@ class Interpreter:
         if op.attribute is Scope.PLANE:
             self._ordering.sync_planes(active)
             return
+        if isinstance(op.attribute, Group):
+            self._ordering.sync_group(active)
+            return
         absent = self._batch.exists & ~active & active.any(axis=(1, 2), keepdims=True)
         if absent.any():
             present = active & absent.any(axis=(1, 2), keepdims=True)
             promise, self._promise = self._promise, None
             raise self._reports.missed_barrier(op, self._unit(present), self._unit(absent), promise)
         self._ordering.sync_cubes(active)
+
+    def _meet(self, op: Op, active: Lanes) -> None:
+        """It is known that all come, unless a promise was false."""
+        self._use(op, op.operands, active)
+        if self._promise is not None:
+            raise self._promise
+
+    def _on_tiles(self, op: Op, active: Lanes) -> None:
+        self._use(op, op.operands, active)
+        self._set(op.results, [(result, None) for result in self._of_tiles[op.kind](op, active)])
 
     def _fault(self, op: Op, active: Lanes) -> None:
         self._use(op, op.operands[:1], active)

@@ -83,9 +83,9 @@ class Memory:
         shadow = Shadow(self._ordering, size)
         return Array(np.zeros(size, element.numpy), base, shadow, np.zeros(size, np.bool_))
 
-    def watch(self, op: Op, mode: Mode, elements: Lanes, units: Lanes) -> None:
-        """Check and record that `units`, which ascend, access these elements of `op`'s array."""
-        array = self[op.operands[0]]
+    def watch(self, op: Op, mode: Mode, elements: Lanes, units: Lanes, memory: Value) -> None:
+        """Check and record that `units`, which ascend, access these elements of `memory`."""
+        array = self[memory]
         assert array.shadow is not None
         slots, stamp = array.shadow.slots(elements), self._ordering.stamp(op)
         if array.written is None:
@@ -96,7 +96,7 @@ class Memory:
         clash = clash or array.shadow.record(mode, slots, units, stamp)
         if clash is not None:
             unit = int(units[clash.entry])
-            what = self._describe(op.operands[0], int(elements[clash.entry]), unit)
+            what = self._describe(memory, int(elements[clash.entry]), unit)
             earlier = self._ordering.operation(clash.stamp)
             raise self._reports.race(what, (earlier, clash.unit, clash.mode), (op, unit, mode))
         if array.written is None:
@@ -107,7 +107,7 @@ class Memory:
             array.written[elements] = True
         elif not (written := array.written[elements]).all():
             entry = written.argmin()
-            what = self._describe(op.operands[0], int(elements[entry]), int(units[entry]))
+            what = self._describe(memory, int(elements[entry]), int(units[entry]))
             raise self._reports.unwritten(what, op, int(units[entry]))
 
     def _global_clash(

@@ -69,6 +69,8 @@ class Ordering:
         # For barriers that only part of a plane reached: when each lane last heard from each.
         self._lane_times: Lanes | None = None
         self._known: dict[int, _Known] = {}
+        # For groups and signals: in each cube, when each plane last heard from each.
+        self._heard: Lanes | None = None
 
     def _tick(self) -> int:
         self._time += 1 << _SITE_BITS
@@ -98,6 +100,28 @@ class Ordering:
             self._lane_times[partial] = np.where(present, heard[:, None], times)
         self._share(active, lanes)
 
+    def _hearing(self) -> Lanes:
+        if self._heard is None:
+            cubes, planes, _ = self._batch.shape
+            self._heard = np.zeros((cubes, planes, planes), np.int64)
+        return self._heard
+
+    def release(self, cubes: Lanes, plane: int) -> Lanes:
+        """What this plane of each cube has heard from every plane, itself included."""
+        heard = self._hearing()
+        heard[cubes, plane, plane] = self._tick()
+        return np.asarray(heard[cubes, plane])
+
+    def acquire(self, cubes: Lanes, planes: Lanes, news: Lanes) -> None:
+        heard = self._hearing()
+        heard[cubes, planes] = np.maximum(heard[cubes, planes], news)
+
+    def sync_group(self, active: Lanes) -> None:
+        heard, present = self._hearing(), active[:, :, 0]
+        news = np.where(present, self._tick(), (heard * present[:, :, None]).max(axis=1))
+        heard[present] = np.broadcast_to(news[:, None], heard.shape)[present]
+        self._share(active, self._batch.width)
+
     def _share(self, active: Lanes, size: int) -> None:
         """Pool what was acquired among the active units of each run of `size`."""
         for group in {unit // size for unit in self._known}:
@@ -121,6 +145,9 @@ class Ordering:
             if self._lane_times is not None:
                 times = np.maximum(times, self._lane_times[plane, own % lanes, other % lanes])
             apart &= (other // lanes != plane) | (stamps >= times)
+        if self._heard is not None:
+            times = self._heard[cube, own % width // lanes, other % width // lanes]
+            apart &= (other // width != cube) | (stamps >= times)
         return apart
 
     def acquired(self, earlier: int, stamp: int, unit: int) -> bool:
@@ -162,6 +189,11 @@ class Ordering:
             if self._lane_times is not None:
                 times = np.maximum(times, self._lane_times[plane, lane])
             for other, time in enumerate(times.tolist(), unit - lane):
+                chain.add(other, time)
+        if self._heard is not None:
+            cube, place = divmod(unit - batch.start, batch.width)
+            times = np.repeat(self._heard[cube, place // self._lanes], self._lanes)
+            for other, time in enumerate(times.tolist(), unit - place):
                 chain.add(other, time)
         chain.inherited = _joined([chain.inherited, self._known.get(unit, {})])
         chain.length += 1

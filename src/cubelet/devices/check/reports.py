@@ -6,6 +6,7 @@ from cubelet.devices.check.shadow import Mode
 from cubelet.devices.check.units import cube_width
 from cubelet.errors import KernelFault
 from cubelet.ir.nodes import Grid, Op
+from cubelet.ir.tiles import COPY_TILE
 
 
 class Reports:
@@ -37,8 +38,14 @@ class Reports:
             hint = "put cb.sync_cube() between the two accesses, or make both atomic"
         if first is second and does is Mode.WRITE:
             hint = "let only one unit write each element, or use an atomic"
+        if COPY_TILE in (first.kind, second.kind):
+            hint = "read a tile only between the wait for its step and its release"
         memory = first.operands[0]
-        alias = "" if memory is second.operands[0] else f" through '{memory.name}'"
+        alias = (
+            ""
+            if memory is second.operands[0] or not what.endswith(("]", "'"))
+            else f" through '{memory.name}'"
+        )
         return self._fault(
             f"data race on {what}",
             hint,
@@ -108,6 +115,21 @@ class Reports:
             "a unit may wait only for a cube that started before its own; "
             "within a cube, use cb.sync_cube()",
             (f"{self.unit(unit)} goes round with nothing changing", loop),
+        )
+
+    def missed_phase(self, wait: Op, unit: int, phase: int) -> KernelFault:
+        return self._fault(
+            f"a wait for phase {phase} of a barrier comes after the end of the next",
+            "hardware knows only whether a phase is odd, so it would wait for a later one; "
+            "wait for each step of a pipeline in turn, and before its release",
+            (f"{self.unit(unit)} waits", wait),
+        )
+
+    def unfinished_copy(self, copy: Op, unit: int) -> KernelFault:
+        return self._fault(
+            "the cube ends while a copy may still be writing its shared memory",
+            "wait for every step that is filled",
+            (f"{self.unit(unit)} began the copy", copy),
         )
 
     def overflow(self, error: KernelFault, unit: int) -> KernelFault:

@@ -15,6 +15,8 @@ import numpy as np
 from cubelet.ir import ops
 from cubelet.ir.attributes import Coordinate, Position
 from cubelet.ir.nodes import Function, Grid, Lanes, Op
+from cubelet.ir.queries import is_role
+from cubelet.ir.tiles import RESET
 from cubelet.ir.types import Space
 
 # Enough to hide the cost of a NumPy call, and few enough that operands stay in the cache.
@@ -33,6 +35,11 @@ def cube_width(grid: Grid) -> int:
 def may_wait(op: Op) -> bool:
     """Whether this is a loop that could be waiting for another unit."""
     return op.kind is ops.LOOP and any(inner.kind is ops.ATOMIC for inner in op.walk())
+
+
+def _resets_unevenly(function: Function) -> bool:
+    nested = (inner for op in function.body.ops if op.regions for inner in op.walk())
+    return any(op.kind is RESET for op in nested)
 
 
 class Batch:
@@ -81,6 +88,9 @@ class Schedule:
         cubes = min(_MOST_UNITS // width, _BUDGET_BYTES // cost)
         if any(map(may_wait, everything)):
             cubes = min(cubes, 1 if grid.cube_dim else _CONTENDING_UNITS // width)
+        # A role that waits holds up all the cubes of its batch. So would one that resets signals.
+        if any(map(is_role, everything)) or _resets_unevenly(function):
+            cubes = 1
         self._cubes = max(cubes, 1)
 
     def batches(self, extents: tuple[int, ...], count: int) -> Iterator[Batch]:

@@ -60,6 +60,7 @@ class CpuDevice(CompilingDevice):
         threads = self._pool.threads
         description = f"{machine.cpu}, {threads} thread{'s' * (threads > 1)}"
         super().__init__("cpu", description, CpuTarget(machine), None)
+        self.processors = threads
 
     def sync(self) -> None:
         """Every launch has finished by the time it returns."""

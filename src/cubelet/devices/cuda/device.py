@@ -21,7 +21,7 @@ from cubelet.devices.faults import report_at_exit
 from cubelet.devices.scripts import Script, ScriptedLaunch
 from cubelet.devices.work import NO_USES, Step, Uses
 from cubelet.errors import DeviceError, LaunchError
-from cubelet.targets.cuda.profile import OLDEST, Profile
+from cubelet.targets.cuda.profile import OLDEST, OPTIONAL, Profile
 from cubelet.targets.cuda.target import CudaTarget
 from cubelet.targets.target import Artifact
 
@@ -71,7 +71,7 @@ class CudaDevice(CompilingDevice):
     _dlpack_type = 2
     _launches_quickly = True
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, without: tuple[str, ...]) -> None:
         self._context = context = Context(number)
         major, minor = (context.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         if 10 * major + minor < OLDEST:
@@ -81,7 +81,7 @@ class CudaDevice(CompilingDevice):
                 "use the vulkan device",
             )
         profile = Profile(
-            10 * major + minor, context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            10 * major + minor, context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), without
         )
         self._queues = queues = Queues(context, self)
         self._traffic, self._record = Traffic(queues), FaultRecord(queues)
@@ -92,6 +92,7 @@ class CudaDevice(CompilingDevice):
         memory = _Memory(self._traffic, self._pool, self._record)
         name = f"cuda:{number}" if number else "cuda"
         super().__init__(name, context.name, CudaTarget(profile), memory)
+        self.processors = context.attribute("MULTIPROCESSOR_COUNT")
         report_at_exit(self.sync)
 
     def sync(self) -> None:
@@ -161,7 +162,12 @@ def count_devices() -> int:
     return int(take("count the cards", driver.api().cuDeviceGetCount()))
 
 
-def open_device(number: int) -> Device:
+def open_device(number: int, *, without: frozenset[str] = frozenset()) -> Device:
     if number >= (count := count_devices()):
         raise DeviceError(f"there is no device cuda:{number}", f"the driver found {count} in all")
-    return CudaDevice(number)
+    if unknown := without - {"all", *OPTIONAL}:
+        raise DeviceError(
+            f"{min(unknown)!r} is not a feature that CUDA can do without",
+            f"those are {', '.join(OPTIONAL)}",
+        )
+    return CudaDevice(number, tuple(name for name in OPTIONAL if without & {name, "all"}))

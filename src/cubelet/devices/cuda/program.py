@@ -10,10 +10,13 @@ from cubelet.devices.cuda import driver
 from cubelet.devices.cuda.driver import forked, take
 from cubelet.devices.cuda.faults import FaultRecord
 from cubelet.devices.cuda.queues import Queue
+from cubelet.devices.cuda.tensor_maps import encoded
 from cubelet.devices.cuda.traffic import Party, Traffic
 from cubelet.devices.work import Faults, Uses
+from cubelet.errors import DeviceError
 from cubelet.passes.widening import Tiling
 from cubelet.targets.cuda.header import HEADER, PART_CUBES
+from cubelet.targets.cuda.tensor_maps import from_bytes
 from cubelet.targets.target import ArgumentLayout, Artifact
 
 # A CUlaunchConfig: the number of cubes, the rest of the shape, the stream, and no attributes.
@@ -33,7 +36,8 @@ class Program:
         cu, facts = self._context.cu, artifact.facts
         self.threads, self.shared_bytes = facts["threads"], facts["shared_bytes"]
         self.shape = struct.pack("<6I4x", 1, 1, self.threads, 1, 1, self.shared_bytes)
-        entry, _, cubin = artifact.code.partition(b"\0")
+        entry, maps, cubin = artifact.code.split(b"\0", 2)
+        self.maps = from_bytes(maps)
         with self._context:
             module = take("load a kernel", cu.cuModuleLoadData(cubin))
             self.function = int(take("find a kernel", cu.cuModuleGetFunction(module, entry)))
@@ -41,12 +45,26 @@ class Program:
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 raised = cu.cuFuncSetAttribute(self.function, limit, self.shared_bytes)
                 take("give a kernel its shared memory", raised)
+            if facts["registers"]:
+                self._require_registers(facts["registers"])
         self.tiling = Tiling.from_facts(facts)
         self._addresses = record.claim, record.address, tables
         self.argument_bytes = facts["argument_bytes"]
         self._pointer = ctypes.c_void_p(self.function)
         self.entry = driver.address("cuLaunchKernelEx", 11060)
         self._launch = ctypes.CFUNCTYPE(ctypes.c_int)(self.entry)
+
+    def _require_registers(self, count: int) -> None:
+        """A role would wait for ever for registers that the cube does not have."""
+        cu = self._context.cu
+        asked = cu.cuFuncGetAttribute(
+            cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, self.function
+        )
+        if (found := take("count a kernel's registers", asked)) < count:
+            raise DeviceError(
+                f"NVRTC gave a kernel with roles {found} registers a unit, not {count}",
+                "pip install --upgrade nvidia-cuda-nvrtc",
+            )
 
     def launch(
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults, uses: Uses
@@ -70,8 +88,12 @@ class Program:
         """The arguments and the cubes of each grid that makes up a launch."""
         cubes = self.tiling.cubes(extents) if self.tiling else count
         for part, first in enumerate(range(0, cubes, PART_CUBES)):
-            packed = (self.header(faults, part) + arguments).ljust(self.argument_bytes, b"\0")
-            yield packed, min(cubes - first, PART_CUBES)
+            packed = self.header(faults, part) + arguments
+            maps = encoded(self._context, self.maps, packed)
+            yield (
+                packed.ljust(self.argument_bytes - len(maps), b"\0") + maps,
+                min(cubes - first, PART_CUBES),
+            )
 
     def _submit(self, parts: Iterable[tuple[bytes, int]], queue: Queue) -> None:
         for packed, cubes in parts:

@@ -23,6 +23,11 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
     # A forked child cannot read the record. The general path explains either.
     faulted = memoryview(record.words).cast("B").cast("I")
     script.require(f"not {name(driver.forked)}", f"not {name(faulted)}[0]")
+    if program.maps:
+        script.pack(launch.packer, launch.values)
+        call = f"{name(program.launch)}(packed, extents, count, {name(faults)}, {launch.uses})"
+        script.actions.append(call)
+        return
     untold = _choose_queue(script, program.traffic, launch)
 
     def in_order(values: Sequence[float], extents: tuple[int, ...], count: int, uses: Uses) -> bool:

@@ -173,6 +173,13 @@ class Vector(Numeric):
         )
 
 
+class Collective:
+    """A struct of many numbers, to each of which a function of numbers applies."""
+
+    def _apply(self, function: Callable[..., Dynamic], operands: Sequence[Dynamic]) -> Dynamic:
+        raise NotImplementedError
+
+
 class Deferred(Numeric):
     """A name such as `cb.UNIT_POS`, whose value depends on the kernel that reads it."""
 
@@ -255,6 +262,9 @@ def per_element(function: Callable[..., Dynamic]) -> Callable[..., Dynamic]:
     @functools.wraps(function)
     def apply(*arguments: Dynamic, **options: Dynamic) -> Dynamic:
         operands = [resolved(argument) for argument in arguments]
+        for operand in operands:
+            if isinstance(operand, Collective):
+                return operand._apply(functools.partial(function, **options), operands)
         lengths = {len(operand) for operand in operands if isinstance(operand, Vector)}
         if not lengths:
             return function(*operands, **options)

@@ -31,6 +31,9 @@ class _Packed:
     def contiguous(self) -> bool:
         return True
 
+    def suits_engines(self) -> bool:
+        return False
+
     def follows_launch(self) -> int:
         return 0
 

@@ -226,4 +226,5 @@ def _unify_views(options: list[Dynamic], unifier: Unifier) -> View:
         valid=valid,
         vector=first.vector and (first.vector[0], merged[-1]),
         layout=first.layout if all(view.layout is first.layout for view in views) else None,
+        whole=None,
     )

@@ -20,7 +20,7 @@ from cubelet.ir.types import Space
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType, lowered
 from cubelet.lang.trace import Dynamic, current, emit
-from cubelet.lang.values.arithmetic import both, choose, constant_integer
+from cubelet.lang.values.arithmetic import LIBRARY, both, choose, constant_integer
 from cubelet.lang.values.casts import as_scalar, change_type, convert, stored
 from cubelet.lang.values.positions import position
 from cubelet.lang.values.runtime import (
@@ -45,6 +45,9 @@ class Layout(Protocol):
 
     def vector_size(self) -> int: ...
 
+    def suits_engines(self) -> bool:
+        """Whether rows start on 16 bytes, and every size and stride is positive and below 2**31."""
+
     def follows_launch(self) -> int:
         """0, or if an `over` launch meets its elements in order, a divisor of a row's length."""
 
@@ -61,6 +64,8 @@ class View:
     # For a view of vectors: their length, and the stride between their elements.
     vector: tuple[int, Value] | None = None
     layout: Layout | None = None
+    # The layout of the argument that this is all of, with its axes in any order.
+    whole: Layout | None = None
 
 
 def _index(number: int) -> Value:
@@ -201,6 +206,7 @@ def narrow(view: View, key: Dynamic) -> tuple[View, bool]:
         strides=tuple(strides),
         valid=both(view.valid, inside),
         layout=view.layout if whole_rows else None,
+        whole=None,
     )
     return result, not shape and (used > 0 or not dots)
 
@@ -328,9 +334,13 @@ class TensorValue(Runtime):
         strides = (*view.strides[:-1], emit(ops.MUL, stride, _index(length)))
         return TensorValue(
             dataclasses.replace(
-                view, shape=shape, strides=strides, vector=(length, stride), layout=None
+                view, shape=shape, strides=strides, vector=(length, stride), layout=None, whole=None
             )
         )
+
+    def layout(self, boundary: Dynamic = 0) -> Dynamic:
+        """A `cb.TensorLayout` with this tensor's own shape and strides."""
+        return LIBRARY["layout"](self, boundary)
 
     def _length(self) -> Dynamic:
         if not self.ndim:

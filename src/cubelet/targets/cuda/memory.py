@@ -59,7 +59,7 @@ class Memory:
 
     def declare(self, function: Function, tables: str) -> None:
         """`tables` is the address of the constant ones."""
-        for storage in function.storage():
+        for storage in sorted(function.storage(), key=lambda storage: -storage.alignment):
             element, space = stored(storage.memory.element), storage.memory.space
             name = self.values.texts[storage] = self.values.names.fresh(space.value)
             if space is Space.LOCAL:
@@ -88,7 +88,8 @@ class Memory:
             start = len(self.tables)
             self.tables += storage.data + bytes(-len(storage.data) % 16)
             return f"(u8*){tables} + {start}"
-        self.values.require("extern __shared__ __align__(16) u8 shared[];")
+        if not self.shared_bytes:
+            self.values.require(f"extern __shared__ __align__({storage.alignment}) u8 shared[];")
         start = self.shared_bytes
         self.shared_bytes += -(-storage.nbytes // 16) * 16
         return f"shared + {start}"
@@ -103,7 +104,8 @@ class Memory:
         }
 
     def _words(self, op: Op, memory: str) -> str:
-        if op.operands[0].memory.element.size * getattr(op.operands[0], "multiple", 1) >= 4:
+        place = op.operands[0]
+        if not isinstance(place, Param) or place.memory.element.size * place.multiple >= 4:
             return f"((u32*){memory})"
         return f"((u32*)((u8*){memory} - (u64({memory}) & 3)))"
 

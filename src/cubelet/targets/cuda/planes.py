@@ -7,10 +7,15 @@ and has a plane operation inside. An operation then waits for all the lanes of i
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from cubelet.errors import CompileError
 from cubelet.ir import ops, reference, types
-from cubelet.ir.attributes import Reduction
+from cubelet.ir.attributes import Reduction, Scope
 from cubelet.ir.nodes import Block, Effect, Function, Op, Operation, const
+from cubelet.ir.products import PLANE_PRODUCT
 from cubelet.ir.queries import is_cube_barrier
+from cubelet.ir.tiles import Group
 from cubelet.ir.types import U32
 from cubelet.passes.uniformity import Level, Uniformity
 from cubelet.targets.clike.printer import Spelling
@@ -58,12 +63,16 @@ _HELPERS = {
     ops.PLANE_EXCLUSIVE: (_BEFORE, _INCLUSIVE, _EXCLUSIVE),
     ops.PLANE_REDUCE: (_BEFORE, _INCLUSIVE, _REDUCE),
 }
+_GROUP_BARRIERS = 15
 _ARITHMETIC = {Reduction.SUM: ops.ADD, Reduction.PROD: ops.MUL}
 
 
 def _needs_mask(op: Op) -> bool:
-    convergent = op.kind.effects is Effect.CONVERGENT and op.kind is not ops.ASSUME_UNIFORM
-    return convergent or (op.kind is ops.BARRIER and not is_cube_barrier(op))
+    convergent = op.kind.effects is Effect.CONVERGENT and op.kind not in (
+        ops.ASSUME_UNIFORM,
+        PLANE_PRODUCT,
+    )
+    return convergent or (op.kind is ops.BARRIER and op.attribute is Scope.PLANE)
 
 
 class PlanarValues(Values):
@@ -75,6 +84,10 @@ class PlanarValues(Values):
         self._levels = Uniformity(function) if self._users else None
         self._masks: dict[Block, str] = {}
         self._shrinking: set[Block] = set()
+        self._groups: dict[Group, int] = {}
+        self.before_barrier: Callable[[], None] = lambda: None
+        # A statement with which a block starts.
+        self.openings: dict[Block, str] = {}
         whole, rest = divmod(function.grid.units, PLANE_DIM)
         self.mask = f"{(1 << (rest or PLANE_DIM)) - 1:#x}u"
         if whole and rest:
@@ -98,6 +111,8 @@ class PlanarValues(Values):
 
     def block(self, block: Block) -> None:
         outer, self.mask = self.mask, self._masks.get(block, self.mask)
+        if block in self.openings:
+            self.line(self.openings[block])
         super().block(block)
         if block in self._shrinking:
             self.line(f"{self.mask} = {self._ballot(self[block.yields[0]])};")
@@ -123,7 +138,22 @@ class PlanarValues(Values):
         return f"{op.kind.name}({', '.join(arguments)})"
 
     def _barrier(self, op: Op) -> list[str]:
-        self.line("__syncthreads();" if is_cube_barrier(op) else f"__syncwarp({self.mask});")
+        if op.attribute is Scope.PLANE:
+            self.line(f"__syncwarp({self.mask});")
+            return []
+        self.before_barrier()
+        if is_cube_barrier(op):
+            self.line("__syncthreads();")
+        else:
+            group = op.detail(Group)
+            number = self._groups.setdefault(group, len(self._groups) + 1)
+            if number > _GROUP_BARRIERS:
+                raise CompileError(
+                    f"over {_GROUP_BARRIERS} groups of planes use barriers", None, op.span
+                )
+            self.line(
+                f'asm volatile("bar.sync {number}, {group.planes * PLANE_DIM};" ::: "memory");'
+            )
         return []
 
     def _spellings(self) -> dict[Operation, Spelling]:

@@ -6,15 +6,18 @@ import functools
 from dataclasses import dataclass
 
 from cubelet.ir import ops
-from cubelet.ir.types import BF16, F16, F32, F64, I32, I64, U32, U64, Space
+from cubelet.ir.products import MatrixHardware
+from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, U8, U32, U64, Space
 from cubelet.passes.capabilities import Capabilities, forms
 
 PLANE_DIM = 32
 OLDEST = 80
+# The instructions that a device can be asked to do without, so that their emulations run.
+OPTIONAL = ("mma", "mbarrier", "tma", "wgmma")
 # The hardware's own f32 functions, which are good enough for `fast_math`.
 APPROXIMATE = {
     "exp": "__expf",
-    "exp2": "exp2f",
+    "exp2": "rough_exp2",
     "log": "__logf",
     "log2": "__log2f",
     "sin": "__sinf",
@@ -25,10 +28,23 @@ APPROXIMATE = {
 
 @dataclass(frozen=True)
 class Profile:
-    """`version` is the compute capability, as in 90."""
+    """`version` is the compute capability, as in 90. `without` has some of `OPTIONAL`."""
 
     version: int
     shared_bytes: int
+    without: tuple[str, ...] = ()
+
+    def _matrices(self) -> MatrixHardware:
+        mma, mbarrier, tma, wgmma = (name not in self.without for name in OPTIONAL)
+        operands = frozenset({F16, BF16, F32, I8, U8, E4M3, E5M2})
+        return MatrixHardware(
+            # Hopper turns a plane's product of 8-bit floats into one of f16, as the front end does.
+            plane_products=operands - {E4M3, E5M2} if mma else frozenset(),
+            group_products=operands if wgmma and self.version == 90 else frozenset(),
+            swizzles=True,
+            tile_copies=tma and mbarrier and self.version >= 90,
+            signals=mbarrier,
+        )
 
     @property
     def architecture(self) -> str:
@@ -56,6 +72,8 @@ class Profile:
             approximate=forms(" ".join(APPROXIMATE), [F32]),
             narrow_memory=frozenset((size, space) for size in (1, 2) for space in Space),
             float_atomic_add=frozenset((type, space) for type in (F32, F64) for space in atomic),
+            matrices=self._matrices(),
+            wide_shared=True,
             loads_in_flight=2,
             keeps_lines=True,
         )

@@ -10,9 +10,10 @@ from cubelet.ir.nodes import Function
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.gpu import lower_for_gpu
 from cubelet.passes.pipeline import optimise
-from cubelet.targets.cuda import header, nvrtc
+from cubelet.targets.cuda import header, nvrtc, tensor_maps
 from cubelet.targets.cuda.kernel import KernelWriter
 from cubelet.targets.cuda.profile import STORED, Profile
+from cubelet.targets.cuda.roles import registers_at_start
 from cubelet.targets.target import Artifact
 
 
@@ -35,9 +36,10 @@ class CudaTarget:
         return self._lower(function)[0].write()
 
     def compile(self, function: Function) -> Artifact:
-        """The code is the entry point's name, a zero byte and the cubin.
+        """The code is the entry point's name, its tensor maps and the cubin, with zeros between.
 
-        The facts are any `Tiling`'s fields, `threads`, `shared_bytes` and `argument_bytes`.
+        The facts are any `Tiling`'s fields, `threads`, `shared_bytes`, `argument_bytes`, and the
+        `registers` that each thread must start with.
         """
         writer, facts = self._lower(function)
         source, architecture = writer.write(), self.profile.architecture
@@ -45,14 +47,16 @@ class CudaTarget:
         facts["threads"] = writer.function.grid.units
         facts["shared_bytes"] = writer.memory.shared_bytes
         facts["argument_bytes"] = writer.argument_bytes
-        return Artifact(writer.entry.encode() + b"\0" + cubin, facts, writer.memory.tables)
+        facts["registers"] = registers_at_start(writer.function) * bool(writer.values.openings)
+        parts = writer.entry.encode(), tensor_maps.to_bytes(list(writer.tiles.maps)), cubin
+        return Artifact(b"\0".join(parts), facts, writer.memory.tables)
 
     def _lower(self, function: Function) -> tuple[KernelWriter, dict[str, int]]:
         function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)
         function, facts = lower_for_gpu(
             function, self.capabilities, header.FAULT_CLAIM, header.FAULT_RECORD, header.KERNEL
         )
-        return KernelWriter(function), facts
+        return KernelWriter(function, self.profile), facts
 
 
 def stored(name: str) -> CudaTarget:

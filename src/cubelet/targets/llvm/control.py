@@ -8,7 +8,7 @@ from cubelet.ir import ops
 from cubelet.ir.attributes import Position
 from cubelet.ir.nodes import Block, Op, Operation, Undefined, Value
 from cubelet.ir.queries import carried, outputs
-from cubelet.targets.llvm import arithmetic, memory, planes
+from cubelet.targets.llvm import arithmetic, memory, planes, signals
 from cubelet.targets.llvm.lanes import Lanes
 from cubelet.targets.llvm.text import Operand, Phi, zero
 
@@ -163,6 +163,7 @@ def _shaped(lanes: Lanes, values: Sequence[Value], likes: Sequence[Value]) -> li
 
 _RULES: dict[Operation, Callable[[Lanes, Op], list[Operand]]] = {
     **planes.RULES,
+    **signals.RULES,
     ops.POSITION: _position,
     ops.IF: _if,
     ops.LOOP: _loop,

@@ -2,22 +2,25 @@
 
 Control flow around barriers is cube-uniform, so it stays outside those loops. A value that
 crosses from one to another is computed again if it depends only on positions, and otherwise
-goes through a slot in the frame.
+goes through a slot in the frame. A role is the same over some of the planes, as a coroutine.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cubelet.ir import ops
 from cubelet.ir.attributes import LoopNote
 from cubelet.ir.nodes import Block, Global, Op, Undefined, Value
-from cubelet.ir.queries import carried, is_cube_barrier, outputs, writes
+from cubelet.ir.queries import carried, is_cube_barrier, is_group_barrier, is_role, outputs, writes
+from cubelet.ir.tiles import WAIT, Group
 from cubelet.passes.uniformity import Level, Uniformity
 from cubelet.targets.llvm import control
 from cubelet.targets.llvm.lanes import Binding, Lanes
+from cubelet.targets.llvm.signals import Scheduler, has_ended
 from cubelet.targets.llvm.text import Lines, Operand, number, numbers, zero
 
 _RECOMPUTE_DEPTH = 6
@@ -55,6 +58,10 @@ class _Cube:
             self.find_splits(lanes.function.body)
         self.slots: dict[Value, _Slot] = {}
         self.unrolled = False
+        self.active = range(self.grid.planes)
+        self.scheduler: Scheduler | None = None
+        roles = (op for op in lanes.function.body.walk() if is_role(op))
+        self.in_roles = {r for role in roles for op in role.walk() for r in op.regions}
         self.definitions: dict[Value, Binding] = {}
         lanes.fetch, lanes.planes_share_locals = self.fetch, not self.splits
 
@@ -63,12 +70,15 @@ class _Cube:
         before = len(self.splits)
         for op in block.ops:
             inside = [self.find_splits(region) for region in op.regions]
-            if any(inside) or is_cube_barrier(op) or op.attribute is LoopNote.LOCKSTEP:
+            waits = is_cube_barrier(op) or is_group_barrier(op) or op.kind is WAIT
+            if any(inside) or waits or is_role(op) or op.attribute is LoopNote.LOCKSTEP:
                 self.splits.add(op)
         return len(self.splits) > before
 
     def uniform(self, value: Value) -> bool:
-        return self.levels is not None and self.levels[value] is Level.CUBE
+        """Whether one copy of it serves the whole cube."""
+        alike = self.levels is not None and self.levels[value] is Level.CUBE
+        return alike and value.block not in self.in_roles
 
     def slot(self, value: Value) -> _Slot:
         if value not in self.slots:
@@ -80,8 +90,9 @@ class _Cube:
     def address(self, slot: _Slot, region: object) -> Operand:
         if not slot.per_plane:
             return slot.pointer
-        assert isinstance(region, _Region)
-        return self.writer.offset(slot.form.type, slot.pointer, region.plane)
+        # Outside its loops over planes a role needs only values that all of them have.
+        plane = region.plane if isinstance(region, _Region) else number(self.active[0])
+        return self.writer.offset(slot.form.type, slot.pointer, plane)
 
     def fetch(self, value: Value) -> Binding:
         """A value that was not made in the loop over planes now being emitted."""
@@ -126,8 +137,14 @@ class _Cube:
                 else []
             )
             self.run(run, entering)
-            run = []
-            if op.regions:
+            run = [op] * (op.kind is WAIT)
+            if op.kind is WAIT and self.scheduler is not None:
+                self.scheduler.wait_until(
+                    functools.partial(has_ended, self.lanes, op), may_starve=True
+                )
+            elif is_role(op):
+                self.roles(op)
+            elif op.regions:
                 (self.loop if op.kind is ops.LOOP else self.branch)(op)
         return self.run(run, moves, decides)
 
@@ -191,11 +208,11 @@ class _Cube:
     @contextlib.contextmanager
     def planes(self, only: int | None) -> Iterator[_Region]:
         lanes, writer, first = self.lanes, self.writer, zero(self.lanes.plane)
-        count = self.grid.planes
+        active = self.active
         with (
-            writer.counting(first, first.like(count))
-            if count > 1 and only is None
-            else contextlib.nullcontext(first.like(only or 0)) as plane
+            writer.counting(first.like(active.start), first.like(active.stop))
+            if len(active) > 1 and only is None
+            else contextlib.nullcontext(first.like(only or active.start)) as plane
         ):
             if self.grid.units % lanes.count:
                 units = lanes.splat(writer.binary("mul", plane, plane.like(lanes.count)))
@@ -209,6 +226,28 @@ class _Cube:
         for value in filter(self.uniform, values):
             slot = self.slot(value)
             self.lanes.bind(value, self.writer.load(slot.form, slot.pointer))
+
+    def roles(self, op: Op) -> None:
+        outer, active, test = self.scheduler, self.active, op.operands[0].op
+        assert test is not None
+        group, scheduler = test.detail(Group), outer or Scheduler(self.lanes)
+        end = group.first + group.planes
+        for result in op.results:
+            self.slot(result)
+
+        def side(region: Block, planes: range) -> None:
+            self.active = planes
+            if planes:
+                self.block(region, list(zip(region.yields, op.results, strict=True)))
+
+        self.scheduler = scheduler
+        scheduler.together(
+            lambda: side(op.regions[0], range(group.first, end)),
+            lambda: side(op.regions[1], range(end, self.grid.planes)),
+        )
+        self.scheduler, self.active = outer, active
+        if outer is None:
+            scheduler.finish()
 
     def branch(self, op: Op) -> None:
         writer = self.writer

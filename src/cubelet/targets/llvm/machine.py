@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from cubelet.errors import DeviceError
 from cubelet.ir import ops, types
+from cubelet.ir.products import MatrixHardware
 from cubelet.ir.types import Space
 from cubelet.passes.capabilities import Capabilities, forms
 
@@ -73,6 +74,9 @@ class Machine:
             approximate=forms("rsqrt", [types.F32]),
             narrow_memory=frozenset((size, space) for size in (1, 2) for space in Space),
             float_atomic_add=frozenset((t, s) for t in (types.F32, types.F64) for s in spaces),
+            matrices=MatrixHardware(
+                simd=True, accumulators=self.registers * 3 // 4, signals=True, sees_deadlocks=True
+            ),
         )
 
     @functools.cached_property

@@ -1,0 +1,135 @@
+"""Copies of a window into a shared tile: by the copy engine if it can, else by the units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from cubelet.errors import CompileError
+from cubelet.ir import ops
+from cubelet.ir.nodes import TRUE, Value
+from cubelet.ir.tiles import CHUNK_BYTES, COPY_TILE, Group, TileCopy
+from cubelet.lang.trace import Dynamic, current, emit, intrinsic
+from cubelet.lang.values.runtime import describe
+from cubelet.std.matrices.groups import lane, meet, own_group, plane_in
+from cubelet.std.matrices.indices import Index, sharing
+from cubelet.std.matrices.layouts import window_on
+from cubelet.std.matrices.signals import Barriers
+from cubelet.std.matrices.tiles import SharedTile, checked_index
+from cubelet.std.matrices.windows import Place, Window
+
+# With this many rounds or fewer a copy is unrolled, and all its loads come before its stores.
+_UNROLLED_ROUNDS = 4
+
+
+def wide_axes(window: Window, shape: tuple[int, int]) -> tuple[int, int] | None:
+    """The axes that are a tile's rows and columns, unless it takes a reshape to make the tile."""
+    wide = [axis for axis, size in enumerate(window.sizes) if size != Index(1)]
+    fits = [window.sizes[axis] for axis in wide] == list(map(Index, shape))
+    return (wide[0], wide[1]) if fits else None
+
+
+def engine_axes(window: Window, tile: SharedTile) -> list[int] | None:
+    """The order in which the copy engine takes the tensor's axes, if it can make this copy."""
+    view, form, axes = window.view, tile._form, wide_axes(window, tile.shape)
+    arrangement = form.arrangement
+    whole = math.prod(tile.shape) == arrangement.lines * arrangement.length
+    if not (current().hardware.tile_copies and axes and arrangement.swizzled and whole):
+        return None
+    zeros = (
+        window.fill is None
+        if window.rule is None
+        else window.rule == "undefined" and not current().checked
+    )
+    if view.whole is None or not window.own or not zeros:
+        return None
+    line, along = axes[::-1] if form.by_columns else axes
+    order = [along, line, *(k for k in reversed(range(len(view.shape))) if k not in axes)]
+    unit = Index.of(view.strides[along]) == Index(1)
+    return order if unit and view.whole.suits_engines() else None
+
+
+def by_engine(window: Window, tile: SharedTile, order: Sequence[int], signal: list[Value]) -> None:
+    """For one plane to run."""
+    parts = window.shape, window.strides, window.offsets
+    numbers = [part[axis].value for part in parts for axis in order]
+    places = [window.view.memory, tile._memory.storage, Index.of(tile._base).value, *signal]
+    how = TileCopy(tile._form.arrangement, len(order))
+    current().builder.emit(COPY_TILE, [*places, *numbers], (), how)
+
+
+def on_first_plane(group: Group, run: Callable[[], object]) -> None:
+    def body() -> list[Value]:
+        run()
+        return []
+
+    current().builder.branch(emit(ops.EQ, plane_in(group).value, Index().value), body)
+
+
+def by_units(window: Window, tile: SharedTile, group: Group | None) -> None:
+    """Neighbouring units take neighbouring runs of a line."""
+    trace, by_columns = current(), tile._form.by_columns
+    lines, length = tile.shape[::-1] if by_columns else tile.shape
+    run = 1 if trace.hardware.simd else math.gcd(length, CHUNK_BYTES // tile.dtype.itemsize)
+    units, runs = trace.grid.plane_dim * (group.planes if group else 1), lines * length // run
+    place = window.as_matrix(tile.shape, window.axis_order(None))
+    unit = plane_in(group) * trace.grid.plane_dim + lane()
+
+    def move(source: Window, numbers: Sequence[Index]) -> list[Value]:
+        spots = [
+            (n // (length // run), n % (length // run) * run + k)
+            for n in numbers
+            for k in range(run)
+        ]
+        spots = [(at, line) if by_columns else (line, at) for line, at in spots]
+        places: list[Place] = [place(*spot) for spot in spots]
+        for spot, value in zip(spots, source.load(places), strict=True):
+            tile._write(*spot, value)
+        return []
+
+    def copy(source: Window) -> list[Value]:
+        rounds, rest = divmod(runs, units)
+        if source.inside and rounds <= _UNROLLED_ROUNDS:
+            move(source, [unit + turn * units for turn in range(rounds)])
+        else:
+            each = math.gcd(rounds, _UNROLLED_ROUNDS) if source.inside else 1
+
+            def several(first: Value) -> list[Value]:
+                start = Index(0, first, each * units) + unit
+                return [TRUE, *move(source, [start + k * units for k in range(each)])]
+
+            bounds = [Index(n * units).value for n in (0, rounds, each)]
+            trace.builder.count(bounds, [], several)
+        left = emit(ops.LT, unit.value, Index(rest).value)
+        return (
+            trace.builder.branch(left, lambda: move(source, [unit + rounds * units]))
+            if rest
+            else []
+        )
+
+    window.by_cases(copy)
+
+
+@intrinsic
+def copy_async(
+    tile: Dynamic, x: Dynamic, window: Dynamic, barriers: Dynamic, index: Dynamic
+) -> None:
+    """Begin to fill a tile from a window on `x`, with all the planes of the role or the cube.
+
+    They must then each arrive at `barriers[index]`. The tile is full after a wait for that phase.
+    """
+    if not isinstance(tile, SharedTile) or not isinstance(barriers, Barriers):
+        raise CompileError(
+            f"cb.copy_async takes a shared tile and barriers, not {describe(tile)} "
+            f"and {describe(barriers)}"
+        )
+    with sharing():
+        source, group = window_on(x, window), own_group()
+        if source.view.dtype is not tile.dtype:
+            raise CompileError(f"a copy cannot convert {source.view.dtype} to {tile.dtype}")
+        at = checked_index("a row of barriers", index, len(barriers))
+        meet(group, "cb.copy_async", [at, Index.of(tile._base), *source.uniform])
+        if order := engine_axes(source, tile):
+            on_first_plane(group, lambda: by_engine(source, tile, order, barriers._place(at)))
+        else:
+            by_units(source, tile, group)

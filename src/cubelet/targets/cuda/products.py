@@ -1,0 +1,139 @@
+"""Spells matrix products: `mma.sync` for a plane, and `wgmma` for four.
+
+A `wgmma` is asynchronous. Each product waits for its own, and leaves the overlap to other planes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from cubelet.ir import ops
+from cubelet.ir.nodes import Const, Op, Operation, Value
+from cubelet.ir.products import DEPTH_BYTES, GROUP_PRODUCT, PLANE_PRODUCT, GroupProduct, Source
+from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, Type
+from cubelet.targets.clike.printer import Spelling
+from cubelet.targets.cuda.values import INLINE, Values
+
+_NAMES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
+_SUMS = {F32: ("f32", "f"), I32: ("s32", "r")}
+# A descriptor counts addresses in units of 16 bytes, and has a code for the width of the swizzle.
+_ADDRESS_SHIFT = 4
+_SWIZZLES = {128: 1, 64: 2, 32: 3}
+
+
+def _places(numbers: Sequence[int]) -> str:
+    return "{" + ", ".join(f"%{k}" for k in numbers) + "}"
+
+
+class Products:
+    def __init__(self, values: Values) -> None:
+        self.values = values
+
+    def spellings(self) -> dict[Operation, Spelling]:
+        return {PLANE_PRODUCT: self._plane, GROUP_PRODUCT: self._group}
+
+    def _word(self, items: Sequence[Value]) -> str:
+        type, values = items[0].type, self.values
+        if type is F32:
+            return f"__float_as_uint({values[items[0]]})"
+        sources = [item.made_by(ops.NARROW) for item in items]
+        if type.size == 2 and all(sources):
+            name = f"to_{type}x2"
+            values.require(
+                f"{INLINE} u32 {name}(f32 a, f32 b) {{\n    u32 r;\n"
+                f'    asm("cvt.rn.{type}x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b));\n'
+                "    return r;\n}"
+            )
+            return f"{name}({values[sources[0][0]]}, {values[sources[1][0]]})"
+        parts = (f"u32(u{type.bits}({values[v]})) << {k * type.bits}" for k, v in enumerate(items))
+        return " | ".join(parts)
+
+    def _words(self, row: Sequence[Value]) -> list[str]:
+        each = 4 // row[0].type.size
+        return [self._word(row[k : k + each]) for k in range(0, len(row), each)]
+
+    def _rows(self, items: Sequence[Value]) -> list[str]:
+        """Two rows' words, in turn."""
+        upper, lower = items[: len(items) // 2], items[len(items) // 2 :]
+        return [
+            w for pair in zip(self._words(upper), self._words(lower), strict=True) for w in pair
+        ]
+
+    def _call(
+        self, op: Op, stem: str, code: Sequence[str], inputs: Sequence[str], fresh: bool
+    ) -> list[str]:
+        """Run PTX whose first operands are the sums, which it only writes if `fresh`."""
+        values, count, type = self.values, len(op.results), op.result.type
+        text = "\n".join(f'        "{line}\\n"' for line in code)
+        name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+        sums = ", ".join(f'"{"=" if fresh else "+"}{_SUMS[type][1]}"(d[{k}])' for k in range(count))
+        words = ", ".join(f'"r"(w[{k}])' for k in range(len(inputs)))
+        memory = ' : "memory"' * (op.kind is GROUP_PRODUCT)
+        values.require(
+            f"{INLINE} void {name}({type} (&d)[{count}], const u32 (&w)[{len(inputs)}]) {{\n"
+            f"    asm volatile(\n{text}\n        : {sums}\n        : {words}{memory});\n}}"
+        )
+        array = values.names.fresh("sums")
+        first = "" if fresh else f" = {{{', '.join(values[v] for v in op.operands[-count:])}}}"
+        values.line(f"{type} {array}[{count}]{first};")
+        values.line(f"{name}({array}, {{{', '.join(inputs)}}});")
+        return [f"{array}[{k}]" for k in range(count)]
+
+    def _plane(self, op: Op, *_: str) -> list[str]:
+        third = (len(op.operands) - 4) // 3
+        a, b = op.operands[: 2 * third], op.operands[2 * third : -4]
+        total, sums = _SUMS[op.result.type][0], _places(range(4))
+        kinds = f"{total}.{_NAMES[a[0].type]}.{_NAMES[b[0].type]}.{total}"
+        shape = f"m16n8k{DEPTH_BYTES // a[0].type.size}"
+        operands = f"{sums}, {_places(range(4, 8))}, {_places([8, 9])}, {sums}"
+        code = [f"mma.sync.aligned.{shape}.row.col.{kinds} {operands};"]
+        return self._call(op, "mma", code, [*self._rows(a), *self._words(b)], False)
+
+    def _address(self, memory: Value, offset: Value) -> str:
+        place = f"{self.values[memory]} + {self.values[offset]}"
+        return f"u32(__cvta_generic_to_shared({place})) >> {_ADDRESS_SHIFT}"
+
+    def _group(self, op: Op, *_: str) -> list[str]:
+        product, count = op.detail(GroupProduct), len(op.results)
+        right, left, sums = op.operands[:2], op.operands[2:-count], op.operands[-count:]
+        b_type = right[0].memory.element
+        a_type = left[0].memory.element if product.a else left[0].type
+        inputs = [
+            self._address(*right),
+            *([self._address(*left)] if product.a else self._rows(left)),
+        ]
+        fresh = all(isinstance(value, Const) and not value.bits for value in sums)
+        step, half = DEPTH_BYTES // b_type.size, count // 2
+        order = [row + j + k for j in range(0, half, 2) for row in (0, half) for k in (0, 1)]
+        kinds = f"{_SUMS[op.result.type][0]}.{_NAMES[a_type]}.{_NAMES[b_type]}"
+        head = f"wgmma.mma_async.sync.aligned.m64n{product.columns}k{step}.{kinds} {_places(order)}"
+        code = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+        for turn, depth in enumerate(range(0, product.depth, step)):
+            code.append(_descriptor("b", count, product.b, depth))
+            code += [_descriptor("a", count + 1, product.a, depth)] if product.a else []
+            first = count + 1 + 4 * turn
+            options = [int(turn > 0 or not fresh), *_modifiers(product, b_type)]
+            a = "a" if product.a else _places(range(first, first + 4))
+            code.append(f"{head}, {a}, b, {', '.join(map(str, options))};")
+        code += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; }"]
+        return self._call(op, "wgmma", code, inputs, fresh)
+
+
+def _modifiers(product: GroupProduct, type: Type) -> list[int]:
+    """The operands' signs, then for each in a tile whether it is read across its lines."""
+    sources = [source for source in (product.a, product.b) if source and type.size == 2]
+    return [1, 1] * type.is_float + [int(not source.deep_lines) for source in sources]
+
+
+def _descriptor(name: str, address: int, source: Source, depth: int) -> str:
+    """The PTX that describes an operand from some depth on.
+
+    Its "leading" offset is that between panels, and its "stride" that between runs of eight lines.
+    """
+    layout = source.arrangement
+    start = layout.offset(*((0, depth) if source.deep_lines else (depth, 0))) * layout.itemsize
+    leading = 1 if source.deep_lines else layout.lines * layout.panel_bytes >> _ADDRESS_SHIFT
+    low = start >> _ADDRESS_SHIFT | leading << 16
+    high = 8 * layout.panel_bytes >> _ADDRESS_SHIFT | _SWIZZLES[layout.panel_bytes] << 30
+    return f"add.u32 low, %{address}, {low:#x}; mov.b64 {name}, {{low, {high:#x}}};"

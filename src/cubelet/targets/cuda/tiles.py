@@ -1,0 +1,148 @@
+"""Spells signals as `mbarrier`s, and copies of tiles as work for the copy engine (TMA).
+
+That engine and `wgmma` are not ordered with ordinary stores, even by a barrier. So in a kernel
+whose units write a tile that a product reads, each barrier and arrival starts with a fence.
+"""
+
+from __future__ import annotations
+
+from cubelet.ir import ops
+from cubelet.ir.nodes import Function, Op, Operation, Param, Value, integer
+from cubelet.ir.products import GROUP_PRODUCT
+from cubelet.ir.tiles import ARRIVE, COPY_TILE, RESET, WAIT, TileCopy
+from cubelet.targets.clike.printer import Spelling
+from cubelet.targets.cuda.planes import LANE
+from cubelet.targets.cuda.profile import Profile
+from cubelet.targets.cuda.tensor_maps import TensorMap
+from cubelet.targets.cuda.values import INLINE, Values
+from cubelet.targets.target import ArgumentLayout
+
+_LONGEST_BOX = 256
+_FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
+_ADDRESS = f"{INLINE} u32 in_shared(const void* p) {{ return __cvta_generic_to_shared(p); }}"
+_RESET = f"""\
+{INLINE} void reset(u64* signal, u32 planes) {{
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;"
+        :: "r"(in_shared(signal)), "r"(planes) : "memory");
+}}"""
+_ARRIVE = f"""\
+{INLINE} void arrive(u64* signal) {{
+    __syncwarp();
+    asm volatile("{{ .reg .pred p; .reg .b64 state; setp.eq.u32 p, %1, 0;"
+        "@p mbarrier.arrive.shared.b64 state, [%0]; }}"
+        :: "r"(in_shared(signal)), "r"({LANE}) : "memory");
+}}"""
+_WAIT = f"""\
+{INLINE} void wait(u64* signal, u32 phase) {{
+    asm volatile("{{ .reg .pred p; again: mbarrier.HOW.parity.shared.b64 p, [%0], %1;"
+        "@!p bra again; }}"
+        :: "r"(in_shared(signal)), "r"(phase & 1) : "memory");
+}}"""
+_ELECT = f"""\
+{INLINE} bool elected() {{
+    u32 r;
+    asm volatile("{{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }}" : "=r"(r));
+    return r;
+}}"""
+_EXPECT = f"""\
+{INLINE} void expect(u64* signal, u32 bytes) {{
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;"
+        :: "r"(in_shared(signal)), "r"(bytes) : "memory");
+}}"""
+_MAP = "struct alignas(64) TensorMap { u64 words[16]; };"
+
+
+def _copy_function(rank: int) -> str:
+    axes = range(rank)
+    return (
+        f"{INLINE} void copy_box(void* tile, const TensorMap& map, u64* signal"
+        f"{''.join(f', i32 at{k}' for k in axes)}) {{\n"
+        f'    asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global"\n'
+        '        ".mbarrier::complete_tx::bytes"\n'
+        f'        " [%0], [%1, {{{", ".join(f"%{3 + k}" for k in axes)}}}], [%2];"\n'
+        '        :: "r"(in_shared(tile)), "l"(&map), "r"(in_shared(signal))'
+        + "".join(f', "r"(at{k})' for k in axes)
+        + ' : "memory");\n}'
+    )
+
+
+class Tiles:
+    def __init__(self, values: Values, function: Function, profile: Profile) -> None:
+        self.values, self.profile = values, profile
+        self.maps: dict[TensorMap, int] = {}
+        self._offsets = ArgumentLayout(function.params).offsets
+        self._index = function.grid.index
+        everything = list(function.body.walk())
+        read = {v for op in everything if op.kind is GROUP_PRODUCT for v in op.operands[:3]}
+        stores = (op for op in everything if op.kind is ops.STORE)
+        self._fences = any(
+            op.operands[0].made_by(ops.WORDS) or op.operands[0] in read for op in stores
+        ) and bool(read)
+
+    def spellings(self) -> dict[Operation, Spelling]:
+        return {RESET: self._reset, ARRIVE: self._arrive, WAIT: self._wait, COPY_TILE: self._copy}
+
+    def publish(self) -> None:
+        if self._fences:
+            self.values.line(_FENCE)
+
+    def _reset(self, op: Op, signals: str) -> list[str]:
+        values, count = self.values, getattr(op.operands[0], "count", 0)
+        values.require(_ADDRESS, _RESET)
+        with values.braces("if (threadIdx.x == 0)"):
+            values.line(f"for (u32 k = 0; k < {count}; k++) reset({signals} + k, {op.attribute});")
+            if self.profile.capabilities.matrices.tile_copies:
+                values.line(_FENCE)
+        return []
+
+    def _arrive(self, op: Op, signals: str, index: str) -> list[str]:
+        self.values.require(_ADDRESS, _ARRIVE)
+        if op.attribute:
+            self.publish()
+        self.values.line(f"arrive({signals} + {index});")
+        return []
+
+    def _wait(self, op: Op, signals: str, index: str, phase: str) -> str:
+        how = "try_wait" if self.profile.version >= 90 else "test_wait"
+        self.values.require(_ADDRESS, _WAIT.replace("HOW", how))
+        self.values.line(f"wait({signals} + {index}, {phase});")
+        return "false"
+
+    def _number(self, value: Value) -> int:
+        known = ~self._offsets[value] if isinstance(value, Param) else integer(value)
+        assert known is not None
+        return known
+
+    def _copy(
+        self, op: Op, _: str, tiles: str, offset: str, signals: str, index: str, *rest: str
+    ) -> list[str]:
+        values, how = self.values, op.detail(TileCopy)
+        layout, rank = how.arrangement, how.rank
+        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if layout.lines % n == 0)
+        address, *numbers = map(self._number, (op.operands[0], *op.operands[5 : 5 + 2 * rank]))
+        box = layout.panel, lines, *[1] * (rank - 2)
+        described = TensorMap(
+            address,
+            self._index.size,
+            layout.itemsize,
+            tuple(numbers[:rank]),
+            tuple(numbers[rank + 1 :]),
+            box,
+        )
+        number, signal = self.maps.setdefault(described, len(self.maps)), f"{signals} + {index}"
+        values.require(_ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(rank))
+        with values.braces("if (elected())"):
+            values.line(f"expect({signal}, {layout.count * layout.itemsize});")
+            for at in range(0, layout.length, layout.panel):
+                for line in range(0, layout.lines, lines):
+                    shifts = at, line, *[0] * (rank - 2)
+                    starts = ", ".join(map(self._start, rest[2 * rank :], shifts))
+                    tile = f"{tiles} + {offset} + {layout.offset(line, at)}"
+                    values.line(f"copy_box({tile}, in.maps[{number}], {signal}, {starts});")
+        return []
+
+    def _start(self, start: str, shift: int) -> str:
+        """The engine's coordinates have 32 bits, as have the sizes of a tensor that it takes."""
+        if self._index.bits == 32:
+            return f"i32(u32({start}) + {shift})" if shift else start
+        return f"i32(max(min({start} + {shift}, 0x7fffffffll), -0x7fffffffll))"

@@ -1,0 +1,133 @@
+"""Pipelines, barriers, asynchronous copies and roles."""
+
+import numpy as np
+import pytest
+
+import cubelet as cb
+
+M, N, K = 64, 32, 32
+
+
+def aligned(x, order="C"):
+    """The same values, with each line on 16 bytes, as a copy engine needs."""
+    if order == "F":
+        return aligned(x.T).T
+    width = -(-x.shape[-1] // 16) * 16
+    raw = np.zeros(x.size // x.shape[-1] * width * x.itemsize + 16, "u1")
+    start = -raw.ctypes.data % 16
+    room = raw[start : start + len(raw) - 16].view(x.dtype).reshape(*x.shape[:-1], width)
+    room[..., : x.shape[-1]] = x
+    return room[..., : x.shape[-1]]
+
+
+LAYOUTS = {"C": aligned, "F": lambda x: aligned(x, "F"), "odd": lambda x: x[::-1].copy()[::-1]}
+
+
+@cb.kernel
+def matmul(a, b, out, stages: cb.Comptime, producers: cb.Comptime):
+    row, column, steps = cb.CUBE_POS_Y * M, cb.CUBE_POS_X * N, -(-a.shape[1] // K)
+    sources = (a, a.layout().slice((row, 0), (M, K))), (b, b.layout().slice((0, column), (K, N)))
+    pipe = cb.pipeline(stages, *sources, producers=producers or None, consumers=4)
+
+    def fill(step):
+        pipe.fill(step, (0, step * K), (step * K, 0))
+
+    def produce():
+        for step in range(steps if producers else min(steps, stages)):
+            fill(step)
+
+    def consume():
+        acc = cb.Matrix.full((M, N), 0, cb.f32, scope="group")
+        for step in range(steps):
+            left, right = pipe.wait(step)
+            acc = cb.mma(
+                cb.Matrix.borrow(left, "a", "group"), cb.Matrix.borrow(right, "b", "group"), acc
+            )
+            pipe.release(step)
+            if not producers and step + stages < steps:
+                fill(step + stages)
+        acc.store(out, out.layout().slice((row, column), (M, N)))
+
+    if producers:
+        cb.roles((4, consume), (producers, produce))
+    else:
+        produce()
+        consume()
+
+
+def check_matmul(layouts, stages, producers, k=150):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype("f2") for shape in ((70, k), (k, 41)))
+    out = np.full((70, 41), np.nan, "f4")
+    given = [LAYOUTS[layout](x) for layout, x in zip(layouts, (a, b), strict=True)]
+    matmul[(2, 2), cb.planes(4 + producers)](*given, out, stages, producers)
+    np.testing.assert_array_equal(out, a.astype("f8") @ b.astype("f8"))
+
+
+@pytest.fixture
+def roles(device):
+    if not device.has_roles:
+        pytest.skip("this device has no roles")
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layouts", [("C", "C"), ("F", "F"), ("odd", "C"), ("odd", "odd")], ids=str)
+@pytest.mark.parametrize("stages", [1, 3])
+def test_the_whole_cube_fills_and_reads(device, layouts, stages):
+    check_matmul(layouts, stages, 0)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layouts", [("C", "F"), ("odd", "C")], ids=str)
+@pytest.mark.parametrize(("stages", "producers"), [(1, 1), (2, 4)])
+def test_one_role_fills_and_another_reads(device, roles, layouts, stages, producers):
+    check_matmul(layouts, stages, producers)
+
+
+@pytest.mark.parametrize("boundary", [0, 5, "edge"])
+def test_a_copy_follows_the_boundary_and_the_other_axes(device, boundary):
+    @cb.kernel
+    def fetch(x, out):
+        tile, done = cb.shared_tile((16, 64), x.dtype), cb.barriers(1)
+        cb.copy_async(tile, x, x.layout(boundary).slice((-3, 1, 8), (16, 1, 64)), done, 0)
+        done.arrive(0)
+        done.wait(0, 0)
+        cb.Matrix.load(tile, scope="cube").store(out)
+
+    x, out = aligned(np.random.default_rng(0).random((9, 3, 50), "f4")), np.zeros((16, 64), "f4")
+    fetch[1, cb.planes(2)](x, out)
+    options = {"mode": "edge"} if boundary == "edge" else {"constant_values": boundary}
+    np.testing.assert_array_equal(out, np.pad(x[:, 1, 8:], [(3, 4), (0, 22)], **options))
+
+
+def test_roles_take_turns_through_barriers_and_meet_again(device, roles):
+    @cb.kernel
+    def relay(out, rounds):
+        box, turn = cb.shared(2 * cb.PLANE_DIM, cb.i32), cb.barriers(2, planes=2)
+        own = cb.UNIT_POS % len(box)
+
+        def start():
+            total = 1
+            for k in range(rounds):
+                box[own] = total
+                turn.arrive(0)
+                turn.wait(1, k)
+                total = box[own] + 1
+            out[cb.CUBE_POS, own] = total
+
+        def answer():
+            for k in range(rounds):
+                turn.wait(0, k)
+                other = box[len(box) - 1 - own]
+                cb.sync_group()
+                box[own] = 2 * other
+                turn.arrive(1)
+
+        cb.roles((2, answer), (1, lambda: None), (2, start))
+        cb.sync_cube()
+        if cb.UNIT_POS == 0:
+            out[cb.CUBE_POS, 1] += box[0]
+
+    out = np.zeros((3, 2 * device.plane_dim), "i4")
+    relay[3, cb.planes(5)](out, 5)
+    assert (out[:, 1] == 63 + 62).all() and (np.delete(out, 1, 1) == 63).all()
