@@ -3,8 +3,10 @@
 Results are checked against f64 in a sample of the rows, both ends included.
 """
 
+import runpy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,7 +48,14 @@ def _rows(count: int) -> torch.Tensor:
     return torch.from_numpy(gpu.sample_places(count, 40))
 
 
-def matmul(device: str, dtype: torch.dtype, m: int, n: int, k: int) -> Trial:
+def matmul(
+    device: str,
+    dtype: torch.dtype,
+    m: int,
+    n: int,
+    k: int,
+    multiply: Callable[..., object] = ops.matmul,
+) -> Trial:
     a, b, rows = _normal(device, dtype, m, k), _normal(device, dtype, k, n), _rows(m)
     out = _normal(device, BF16 if dtype is E4M3 else dtype, m, n).fill_(torch.nan)
     theirs: Call = lambda: torch.matmul(a, b, out=out)  # noqa: E731
@@ -57,7 +66,12 @@ def matmul(device: str, dtype: torch.dtype, m: int, n: int, k: int) -> Trial:
     x1, x2, ours = (_given(device, x) for x in (a, b, out.clone()))
     peers = {"PyTorch" if device == "cpu" else "cuBLAS": theirs}
     reference = a.double()[rows] @ b.double()
-    return Trial(lambda: ops.matmul(x1, x2, out=ours), peers, rows, reference, 2 * m * n * k)
+    return Trial(lambda: multiply(x1, x2, out=ours), peers, rows, reference, 2 * m * n * k)
+
+
+def tutorial(device: str, dtype: torch.dtype, m: int, n: int, k: int) -> Trial:
+    own = runpy.run_path(str(Path(__file__).parent.parent / "examples/tutorial/05_matmul.py"))
+    return matmul(device, dtype, m, n, k, own["matmul"])
 
 
 def attention(device: str, dtype: torch.dtype, causal: bool, *shape: int) -> Trial:
@@ -102,6 +116,7 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], tuple[object, ...], float
         "matmul-e4m3": (matmul, (E4M3,), 0.85, [*_cubes(8192), (7008, 6016, 9008), (18432,) * 3]),
         "matmul-f32": (matmul, (F32,), 0.85, [*_cubes(4096), (4000, 5004, 3004), (9000,) * 3]),
         "matmul-ragged": (matmul, (BF16,), 2, [(4095, 4097, 4099), (9001, 8999, 9003)]),
+        "matmul-tutorial": (tutorial, (BF16,), 0.7, _SQUARES),
         "attention": (attention, (BF16, False), 1.4, _HEADS),
         "attention-causal": (attention, (BF16, True), 1.4, _HEADS),
     },

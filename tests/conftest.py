@@ -22,6 +22,7 @@ for name in ("CUBELET_DEVICE", "CUBELET_DEBUG"):
 
 import cubelet as cb  # noqa: E402
 import cubins  # noqa: E402
+import modules  # noqa: E402
 from cubelet.runtime import launcher  # noqa: E402
 from cubelet.targets.spirv.target import VulkanTarget  # noqa: E402
 
@@ -43,7 +44,8 @@ DEVICES = device_names()
 # Matrices are held and multiplied in another way on each of these.
 OTHER_HARDWARE = {
     "check": ["check-4"],
-    "cubins": ["cubins-sm90"],
+    "cubins": ["cubins-sm90", "modules"],
+    "vulkan": ["vulkan-fixed"],
     "cuda": ["cuda-ampere", "cuda-emulated"],
 }
 
@@ -79,6 +81,12 @@ def pytest_collection_modifyitems(items):
 def opened(name):
     if name.startswith("cubins"):
         return cubins.device("cuda-sm90" if name.endswith("sm90") else "cuda-sm80")
+    if name == "modules":
+        return modules.device()
+    if name == "vulkan-fixed":
+        if opened("vulkan").matrix_scope(cb.f16) != "cube":
+            pytest.skip("this driver has only fixed sizes anyway")
+        return cb.device("vulkan", without=["cooperativeMatrixFlexibleDimensions"])
     if name == "cuda-ampere":
         return cb.device("cuda", without=["tma", "wgmma"])
     if name.startswith("check-"):
@@ -93,8 +101,10 @@ def opened(name):
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     """Each device in turn, as the default for host arrays."""
+    if request.param == "modules":
+        modules.compile_every_launch(monkeypatch)
     with opened(request.param) as chosen:
         yield chosen
 

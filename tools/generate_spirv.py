@@ -28,9 +28,20 @@ ENUMS = (
     "Scope",
     "GroupOperation",
     "FPEncoding",
+    "CooperativeMatrixLayout",
+    "CooperativeMatrixUse",
+    "TensorClampMode",
     "GLSL",
 )
-FLAGS = ("MemorySemantics", "MemoryAccess", "LoopControl", "SelectionControl")
+FLAGS = (
+    "MemorySemantics",
+    "MemoryAccess",
+    "LoopControl",
+    "SelectionControl",
+    "CooperativeMatrixOperands",
+    "CooperativeMatrixReduce",
+    "TensorAddressingOperands",
+)
 
 HEADER = '''"""The SPIR-V opcodes and enumerants in use, with the grammar's names.
 

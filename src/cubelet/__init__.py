@@ -1,10 +1,10 @@
 """Write a compute kernel once, in Python, and run it on any CPU or GPU.
 
-The names in `__all__`, and those of `cubelet.ops` and `cubelet.torch`, are the public interface.
-Every other module is private, and may change in any release.
+The names in `__all__`, and those of `cubelet.ops`, `cubelet.tile` and `cubelet.torch`, are the
+public interface. Every other module is private, and may change in any release.
 """
 
-from cubelet import ops
+from cubelet import ops, tile
 from cubelet.array.creation import asarray, empty, zeros
 from cubelet.array.storage import Array
 from cubelet.devices.device import Device, MemoryUsage
@@ -39,6 +39,7 @@ from cubelet.lang.dtypes import bool_ as bool
 from cubelet.lang.evaluator.builtins import terminate
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import from_source, func
+from cubelet.lang.trace import with_checks
 from cubelet.lang.values.arithmetic import dot, maximum, minimum, vector, where
 from cubelet.lang.values.atomics import (
     atomic_add,
@@ -386,6 +387,7 @@ __all__ = [
     "tanh",
     "terminate",
     "tf32",
+    "tile",
     "trailing_zeros",
     "trunc",
     "u8",
@@ -396,5 +398,6 @@ __all__ = [
     "unroll",
     "vector",
     "where",
+    "with_checks",
     "zeros",
 ]

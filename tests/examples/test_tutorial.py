@@ -16,12 +16,12 @@ def run(path, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", FILES[:3], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*FILES[:3], FILES[4]], ids=lambda path: path.stem)
 def test_the_kernel_tutorials_run_on_every_device(path, device, capsys):
     assert run(path, capsys).endswith(f"on {device}\n")
 
 
-@pytest.mark.parametrize("path", FILES[3:], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FILES[3:4], ids=lambda path: path.stem)
 def test_the_pytorch_tutorial_runs(path, capsys):
     assert "agree with PyTorch's" in run(path, capsys)
 

@@ -4,23 +4,9 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+from arrays import LAYOUTS, aligned
 
 M, N, K = 64, 32, 32
-
-
-def aligned(x, order="C"):
-    """The same values, with each line on 16 bytes, as a copy engine needs."""
-    if order == "F":
-        return aligned(x.T).T
-    width = -(-x.shape[-1] // 16) * 16
-    raw = np.zeros(x.size // x.shape[-1] * width * x.itemsize + 16, "u1")
-    start = -raw.ctypes.data % 16
-    room = raw[start : start + len(raw) - 16].view(x.dtype).reshape(*x.shape[:-1], width)
-    room[..., : x.shape[-1]] = x
-    return room[..., : x.shape[-1]]
-
-
-LAYOUTS = {"C": aligned, "F": lambda x: aligned(x, "F"), "odd": lambda x: x[::-1].copy()[::-1]}
 
 
 @cb.kernel

@@ -300,7 +300,8 @@ def test_an_unchecked_kernel_has_no_faults():
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.sampled
 def test_many_launches_leave_memory_flat(device, python):
-    # The validation layer keeps records of its own.
+    # The validation layer keeps records of its own. NVIDIA's driver takes its last arena, of 16 MB,
+    # after about 25,000 launches.
     grown = python(
         """
         @cb.kernel
@@ -318,9 +319,9 @@ def test_many_launches_leave_memory_flat(device, python):
                 return int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
         x = cb.zeros(4, cb.i32)
-        before = launch(20_000)
+        before = launch(50_000)
         print(launch(100_000) - before)
-        assert (x.numpy() == 120_000).all()
+        assert (x.numpy() == 150_000).all()
         """,
         CUBELET_DEVICE=device.name,
         CUBELET_VULKAN_VALIDATE="",

@@ -75,6 +75,8 @@ class Device(abc.ABC):
         self.plane_dim = target.capabilities.plane_dim
         self.max_cube_dim = target.capabilities.max_cube_dim
         self.max_shared_bytes = target.capabilities.shared_bytes
+        # Whether a plane is the lanes of one SIMD register.
+        self.is_simd = target.capabilities.matrices.simd
         # How many cubes it takes to give every part of the device one. Some drivers do not say.
         self.processors = 1
         self._target = target
@@ -107,7 +109,7 @@ class Device(abc.ABC):
         type = (
             None if found in (None, dtypes.f32, dtypes.flex32) else found and dtypes.lowered(found)
         )
-        units = {each.units for each in hardware.fragments if each.a is type}
+        units = {f.units for f in hardware.fixed + hardware.flexible if f.operands is type}
         if type in hardware.group_products:
             return "group"
         return (

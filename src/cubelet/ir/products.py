@@ -25,14 +25,13 @@ MOST_COLUMNS = 256
 
 @dataclass(frozen=True)
 class Fragments:
-    """A product that a driver does on opaque matrices. Sizes are multiples of `shape`, (m, n, k).
+    """A product that a driver does on fragments, of `shape` (m, n, k).
 
     `units` is the size of the cube that holds them, or 0 if a plane does.
     """
 
-    a: Type
-    b: Type
-    accumulator: Type
+    operands: Type
+    sums: Type
     shape: tuple[int, int, int]
     units: int = 0
 
@@ -54,8 +53,11 @@ class MatrixHardware:
     signals: bool = False
     # Whether a wait for a signal can tell that it is endless.
     sees_deadlocks: bool = False
-    fragments: tuple[Fragments, ...] = ()
-    # The longest side of an opaque matrix that a cube holds, and the shared memory that those cost.
+    # Products of fragments of one size, and those of any multiple of a size, which also have
+    # conversions, reductions, functions of elements, and tensor addressing.
+    fixed: tuple[Fragments, ...] = ()
+    flexible: tuple[Fragments, ...] = ()
+    # The longest side of a flexible fragment, and the shared memory that a cube's fragments cost.
     longest_side: int = 0
     reserved_bytes: int = 0
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -117,9 +116,3 @@ def unsigned(bits: int) -> Type:
 @functools.cache
 def memory(element: Type, space: Space, /) -> Memory:
     return Memory(f"{space.value}<{element}>", Kind.MEMORY, element=element, space=space)
-
-
-@functools.cache
-def opaque(name: str, /, *parameters: Hashable) -> Type:
-    """A value whose layout only the target knows. Passes may carry it but not look inside."""
-    return Type(f"{name}<{', '.join(map(str, parameters))}>", Kind.OPAQUE)

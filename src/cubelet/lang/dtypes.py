@@ -114,8 +114,10 @@ def lowered(dtype: DType) -> Type:
     return trace.current().grid.index if dtype is index and trace.tracing() else dtype._type
 
 
+@functools.cache
 def lifted(type: Type) -> DType:
-    return _BY_TYPE[type]
+    """An opaque type gets one too, so that branches and loops can carry its values."""
+    return _BY_TYPE.get(type) or DType(type.name, type)
 
 
 def find_dtype(spec: Dynamic) -> DType | None:
@@ -162,6 +164,11 @@ def widened(dtype: DType) -> DType:
 def holds(dtype: DType, number: int) -> bool:
     type = types.I32 if dtype is index else dtype._type
     return type.lowest <= number <= type.highest
+
+
+def holds_type(dtype: DType, other: DType) -> bool:
+    """Whether one narrow type is the other, or has all its values."""
+    return dtype is other or other in _HOLDS.get(dtype, ())
 
 
 def _storage_only(dtype: DType) -> CompileError:

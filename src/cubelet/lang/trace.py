@@ -135,3 +135,15 @@ def require_fit(
 def fast_math() -> bool:
     """Whether the kernel being compiled allows approximate maths."""
     return tracing() and current().fast_math
+
+
+@intrinsic
+def with_checks(function: Callable[..., Dynamic], *arguments: Dynamic) -> Dynamic:
+    """Call a function with the checks for faults, even in a kernel that has opted out of them."""
+    if (trace := _current.get()) is None:
+        return function(*arguments)
+    before, trace.checked = trace.checked, True
+    try:
+        return trace.inline(function, *arguments)
+    finally:
+        trace.checked = before

@@ -18,7 +18,9 @@ def contiguous_axis(x: TensorArgument) -> int | None:
     """-1 or -2, if that axis is contiguous and all its lines start on 16 bytes."""
     axis = next((axis for axis in (-1, -2) if x.strides[axis] == 1), None)
     others = [s for k, s in enumerate(x.strides) if axis is None or k != axis % len(x.strides)]
-    aligned = all(s > 0 and s * x.dtype.itemsize % _ALIGNMENT == 0 for s in others)
+    aligned = all(
+        s >= x.shape[axis or 0] and s > 0 and s * x.dtype.itemsize % _ALIGNMENT == 0 for s in others
+    )
     return axis if aligned and x.address % _ALIGNMENT == 0 else None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.tile import Window
 
 _MOST_AXES = 5
 
@@ -35,15 +36,15 @@ def broadcast(x: Dynamic, index: Sequence[Dynamic], axes: int = 0) -> tuple[Dyna
 
 @func
 def window(
-    x: Dynamic, batch: Sequence[Dynamic], start: Sequence[Dynamic], shape: Sequence[int]
-) -> tuple[Dynamic, Dynamic]:
-    """A tensor and a window on one of its matrices."""
+    x: Dynamic, start: Sequence[Dynamic], shape: tuple[int, int], boundary: Dynamic = 0
+) -> Window:
+    """On a tensor of any rank."""
     if x.ndim > _MOST_AXES:
-        return window(x[tuple(batch)], (), start, shape)
-    return x, x.layout().slice((*batch, *start), (*(1 for _ in batch), *shape))
+        return Window.at(x[tuple(start[:-2])], start[-2:], shape, boundary)
+    return Window.at(x, start, shape, boundary)
 
 
 @func
-def rolling(x: Dynamic, shape: Sequence[int]) -> tuple[Dynamic, Dynamic]:
+def rolling(x: Dynamic, shape: tuple[int, int]) -> tuple[Dynamic, Dynamic]:
     """A pipeline's source of tiles from any of the matrices of `x`."""
-    return window(x, (0,) * (x.ndim - 2), (0, 0), shape)
+    return x, Window.at(x, (0,) * x.ndim, shape).layout

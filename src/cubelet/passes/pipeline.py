@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from cubelet.errors import LaunchError
+from cubelet.ir.fragments import Fragment
 from cubelet.ir.nodes import Function
 from cubelet.ir.types import Space
 from cubelet.ir.verifier import verify
@@ -30,7 +31,10 @@ def optimise(function: Function) -> Function:
 
 
 def check_storage(function: Function, target: Capabilities) -> None:
-    for space, limit in ((Space.SHARED, target.shared_bytes), (Space.LOCAL, _LOCAL_BYTES)):
+    made = (value.type for op in function.body.walk() for value in op.results)
+    reserves = target.matrices.flexible and any(isinstance(t, Fragment) and t.cube for t in made)
+    shared = target.shared_bytes - (target.matrices.reserved_bytes if reserves else 0)
+    for space, limit in ((Space.SHARED, shared), (Space.LOCAL, _LOCAL_BYTES)):
         arrays = [storage for storage in function.storage() if storage.memory.space is space]
         # Each array is counted with the padding that a driver may put after it.
         total = sum(

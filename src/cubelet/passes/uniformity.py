@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from cubelet.ir import ops
 from cubelet.ir.attributes import Position
+from cubelet.ir.fragments import EACH, ELEMENTS, SCATTER
 from cubelet.ir.nodes import Block, Function, Op, Undefined, Value
 from cubelet.ir.products import GROUP_PRODUCT, PLANE_PRODUCT
 from cubelet.ir.queries import carried, controls, outputs
@@ -36,6 +37,9 @@ _PER_UNIT = (
     ops.PLANE_EXCLUSIVE,
     PLANE_PRODUCT,
     GROUP_PRODUCT,
+    EACH,
+    ELEMENTS,
+    SCATTER,
 )
 
 

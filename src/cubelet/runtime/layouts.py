@@ -45,6 +45,8 @@ def _follows_launch(size: int, most: int, at: Place) -> str:
 def _suits_engines(size: int, most: int, at: Place) -> str:
     numbers = [*at.shape, *(stride for stride in at.strides if stride != "1")]
     tests = [f"0 < {number} < {1 << 31}" for number in numbers]
+    lengths = (n for n, stride in zip(at.shape, at.strides, strict=True) if stride == "1")
+    tests += [f"{n} <= {stride}" for n in lengths for stride in at.strides if stride != "1"]
     return " and ".join([*tests, f"({_alignment(size, most, at)}) == 2"])
 
 

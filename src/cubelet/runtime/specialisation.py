@@ -15,6 +15,7 @@ from cubelet.devices.work import Faults, Program
 from cubelet.errors import LaunchError
 from cubelet.ir import ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind
+from cubelet.ir.fragments import STORE_WINDOW
 from cubelet.ir.nodes import Effect, Function, Grid, Param, Value, const
 from cubelet.ir.types import Space
 from cubelet.lang import dtypes, frontend
@@ -289,6 +290,6 @@ def _written(function: Function) -> set[Value]:
     return {
         op.operands[0]
         for op in function.body.walk()
-        if op.kind is ops.STORE
+        if op.kind in (ops.STORE, STORE_WINDOW)
         or (op.kind is ops.ATOMIC and op.detail(Atomic).kind is not AtomicKind.LOAD)
     }

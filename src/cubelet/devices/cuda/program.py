@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Iterable, Iterator
 
@@ -24,6 +25,8 @@ CONFIG = struct.Struct("<I28sQ16x")
 Pointers = ctypes.c_char_p * 1
 _pack_header = ArgumentLayout(HEADER).packer.pack
 _STATIC_SHARED_BYTES = 48 << 10
+# Sets of arguments whose tensor maps are kept.
+_MOST_REMEMBERED = 1024
 
 
 class Program:
@@ -38,6 +41,7 @@ class Program:
         self.shape = struct.pack("<6I4x", 1, 1, self.threads, 1, 1, self.shared_bytes)
         entry, maps, cubin = artifact.code.split(b"\0", 2)
         self.maps = from_bytes(maps)
+        self._completed = functools.lru_cache(_MOST_REMEMBERED * bool(self.maps))(self._complete)
         with self._context:
             module = take("load a kernel", cu.cuModuleLoadData(cubin))
             self.function = int(take("find a kernel", cu.cuModuleGetFunction(module, entry)))
@@ -88,12 +92,12 @@ class Program:
         """The arguments and the cubes of each grid that makes up a launch."""
         cubes = self.tiling.cubes(extents) if self.tiling else count
         for part, first in enumerate(range(0, cubes, PART_CUBES)):
-            packed = self.header(faults, part) + arguments
-            maps = encoded(self._context, self.maps, packed)
-            yield (
-                packed.ljust(self.argument_bytes - len(maps), b"\0") + maps,
-                min(cubes - first, PART_CUBES),
-            )
+            packed = self._completed(self.header(faults, part) + arguments)
+            yield packed, min(cubes - first, PART_CUBES)
+
+    def _complete(self, packed: bytes) -> bytes:
+        maps = encoded(self._context, self.maps, packed)
+        return packed.ljust(self.argument_bytes - len(maps), b"\0") + maps
 
     def _submit(self, parts: Iterable[tuple[bytes, int]], queue: Queue) -> None:
         for packed, cubes in parts:

@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from cubelet.devices.vulkan import api, loader
+from cubelet.devices.vulkan import api, loader, matrices
 from cubelet.errors import DeviceError
+from cubelet.ir.products import Fragments
+from cubelet.targets.spirv.profile import FLEXIBLE_MATRICES
 
 # In order of preference.
 _KINDS = {
@@ -46,10 +48,15 @@ _REQUIRED_FEATURES = (
     "vulkanMemoryModel",
 )
 _OPTIONAL_FEATURES = (
+    "cooperativeMatrix",
+    "cooperativeMatrixWorkgroupScope",
+    *FLEXIBLE_MATRICES,
     "scalarBlockLayout",
+    "shaderBFloat16CooperativeMatrix",
     "shaderBFloat16Type",
     "shaderBufferInt64Atomics",
     "shaderFloat8",
+    "shaderFloat8CooperativeMatrix",
     "shaderFloat16",
     "shaderFloat64",
     "shaderInt8",
@@ -77,6 +84,8 @@ _FLOAT_CONTROLS = tuple(
 _EXTENSION_FEATURES: dict[bytes, type[api.Extensible]] = {
     api.VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME: api.VkPhysicalDeviceShaderAtomicFloatFeaturesEXT,
     api.VK_EXT_SHADER_FLOAT8_EXTENSION_NAME: api.VkPhysicalDeviceShaderFloat8FeaturesEXT,
+    api.VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME: api.VkPhysicalDeviceCooperativeMatrixFeaturesKHR,
+    api.VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME: api.VkPhysicalDeviceCooperativeMatrix2FeaturesNV,
     api.VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME: api.VkPhysicalDeviceShaderBfloat16FeaturesKHR,
     api.VK_KHR_SHADER_MAXIMAL_RECONVERGENCE_EXTENSION_NAME: (
         api.VkPhysicalDeviceShaderMaximalReconvergenceFeaturesKHR
@@ -120,6 +129,10 @@ class Adapter:
     shared_bytes: int
     push_constant_bytes: int
     memory_bytes: int
+    fixed_matrices: tuple[Fragments, ...]
+    flexible_matrices: tuple[Fragments, ...]
+    longest_matrix_side: int
+    matrix_shared_bytes: int
     physical: Physical = field(repr=False)
 
 
@@ -202,11 +215,15 @@ def _inspect(vk: api.InstanceCommands, handle: int) -> Adapter | str:
     v11 = api.VkPhysicalDeviceVulkan11Properties()
     v12 = api.VkPhysicalDeviceVulkan12Properties()
     v13 = api.VkPhysicalDeviceVulkan13Properties()
-    properties = loader.chain(api.VkPhysicalDeviceProperties2(), v11, v12, v13)
-    vk.vkGetPhysicalDeviceProperties2(handle, properties)
     extensions = _extensions(vk, handle)
     features = _Features(extensions)
     vk.vkGetPhysicalDeviceFeatures2(handle, features.head)
+    flexible = all(map(features.has, FLEXIBLE_MATRICES))
+    matrix = api.VkPhysicalDeviceCooperativeMatrix2PropertiesNV()
+    properties = loader.chain(
+        api.VkPhysicalDeviceProperties2(), v11, v12, v13, *[matrix] * flexible
+    )
+    vk.vkGetPhysicalDeviceProperties2(handle, properties)
     families = loader.listing(
         api.VkQueueFamilyProperties, partial(vk.vkGetPhysicalDeviceQueueFamilyProperties, handle)
     )
@@ -246,6 +263,10 @@ def _inspect(vk: api.InstanceCommands, handle: int) -> Adapter | str:
         shared_bytes=limits.maxComputeSharedMemorySize,
         push_constant_bytes=min(limits.maxPushConstantsSize, 256),
         memory_bytes=max(memory.heap_bytes for memory in local),
+        fixed_matrices=matrices.fixed(vk, handle) if features.has("cooperativeMatrix") else (),
+        flexible_matrices=matrices.flexible(vk, handle) if flexible else (),
+        longest_matrix_side=matrix.cooperativeMatrixFlexibleDimensionsMaxDimension,
+        matrix_shared_bytes=matrix.cooperativeMatrixWorkgroupScopeReservedSharedMemory,
         physical=Physical(
             handle=handle,
             extensions=extensions,

@@ -45,6 +45,15 @@ VK_COMMAND_BUFFER_LEVEL_SECONDARY = 1
 VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
 VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT = 4
 VK_COMMAND_POOL_CREATE_TRANSIENT_BIT = 1
+VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
+VK_COMPONENT_TYPE_FLOAT16_KHR = 0
+VK_COMPONENT_TYPE_FLOAT32_KHR = 1
+VK_COMPONENT_TYPE_FLOAT8_E4M3_EXT = 1000491002
+VK_COMPONENT_TYPE_FLOAT8_E5M2_EXT = 1000491003
+VK_COMPONENT_TYPE_SINT32_KHR = 5
+VK_COMPONENT_TYPE_SINT8_KHR = 3
+VK_COMPONENT_TYPE_UINT32_KHR = 9
+VK_COMPONENT_TYPE_UINT8_KHR = 7
 VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT = 4096
 VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT = 2
 VK_ERROR_DEVICE_LOST = -4
@@ -55,6 +64,7 @@ VK_EXT_SHADER_ATOMIC_FLOAT_EXTENSION_NAME = b"VK_EXT_shader_atomic_float"
 VK_EXT_SHADER_FLOAT8_EXTENSION_NAME = b"VK_EXT_shader_float8"
 VK_EXT_VALIDATION_FEATURES_EXTENSION_NAME = b"VK_EXT_validation_features"
 VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR = 1
+VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME = b"VK_KHR_cooperative_matrix"
 VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME = b"VK_KHR_portability_enumeration"
 VK_KHR_PORTABILITY_SUBSET_EXTENSION_NAME = b"VK_KHR_portability_subset"
 VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME = b"VK_KHR_shader_bfloat16"
@@ -64,6 +74,7 @@ VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT = 1
 VK_MEMORY_PROPERTY_HOST_CACHED_BIT = 8
 VK_MEMORY_PROPERTY_HOST_COHERENT_BIT = 4
 VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT = 2
+VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME = b"VK_NV_cooperative_matrix2"
 VK_PHYSICAL_DEVICE_TYPE_CPU = 4
 VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU = 2
 VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU = 1
@@ -79,6 +90,8 @@ VK_QUERY_RESULT_64_BIT = 1
 VK_QUERY_RESULT_WAIT_BIT = 2
 VK_QUERY_TYPE_TIMESTAMP = 2
 VK_QUEUE_COMPUTE_BIT = 2
+VK_SCOPE_SUBGROUP_KHR = 3
+VK_SCOPE_WORKGROUP_KHR = 2
 VK_SEMAPHORE_TYPE_TIMELINE = 1
 VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY = 0
 VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1
@@ -250,6 +263,43 @@ class VkComputePipelineCreateInfo(Extensible):
         ("layout", c.c_uint64),
         ("basePipelineHandle", c.c_uint64),
         ("basePipelineIndex", c.c_int32),
+    ]
+
+
+class VkCooperativeMatrixFlexibleDimensionsPropertiesNV(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000593001
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("MGranularity", c.c_uint32),
+        ("NGranularity", c.c_uint32),
+        ("KGranularity", c.c_uint32),
+        ("AType", c.c_int32),
+        ("BType", c.c_int32),
+        ("CType", c.c_int32),
+        ("ResultType", c.c_int32),
+        ("saturatingAccumulation", c.c_uint32),
+        ("scope", c.c_int32),
+        ("workgroupInvocations", c.c_uint32),
+    ]
+
+
+class VkCooperativeMatrixPropertiesKHR(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000506001
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("MSize", c.c_uint32),
+        ("NSize", c.c_uint32),
+        ("KSize", c.c_uint32),
+        ("AType", c.c_int32),
+        ("BType", c.c_int32),
+        ("CType", c.c_int32),
+        ("ResultType", c.c_int32),
+        ("saturatingAccumulation", c.c_uint32),
+        ("scope", c.c_int32),
     ]
 
 
@@ -477,6 +527,45 @@ class VkMemoryRequirements2(Extensible):
         ("sType", c.c_int32),
         ("pNext", c.c_void_p),
         ("memoryRequirements", VkMemoryRequirements),
+    ]
+
+
+class VkPhysicalDeviceCooperativeMatrix2FeaturesNV(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000593000
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("cooperativeMatrixWorkgroupScope", c.c_uint32),
+        ("cooperativeMatrixFlexibleDimensions", c.c_uint32),
+        ("cooperativeMatrixReductions", c.c_uint32),
+        ("cooperativeMatrixConversions", c.c_uint32),
+        ("cooperativeMatrixPerElementOperations", c.c_uint32),
+        ("cooperativeMatrixTensorAddressing", c.c_uint32),
+        ("cooperativeMatrixBlockLoads", c.c_uint32),
+    ]
+
+
+class VkPhysicalDeviceCooperativeMatrix2PropertiesNV(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000593002
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("cooperativeMatrixWorkgroupScopeMaxWorkgroupSize", c.c_uint32),
+        ("cooperativeMatrixFlexibleDimensionsMaxDimension", c.c_uint32),
+        ("cooperativeMatrixWorkgroupScopeReservedSharedMemory", c.c_uint32),
+    ]
+
+
+class VkPhysicalDeviceCooperativeMatrixFeaturesKHR(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000506000
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("cooperativeMatrix", c.c_uint32),
+        ("cooperativeMatrixRobustBufferAccess", c.c_uint32),
     ]
 
 
@@ -1147,6 +1236,10 @@ class InstanceCommands:
             bind("vkGetDeviceProcAddr", c.c_void_p, c.c_void_p, c.c_char_p))
         self.vkGetInstanceProcAddr: Callable[[int | bytes | None, bytes | None], int] = (
             bind("vkGetInstanceProcAddr", c.c_void_p, c.c_void_p, c.c_char_p))
+        self.vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV: Callable[[int | bytes | None, c.c_uint32 | c.Array[c.c_uint32] | None, VkCooperativeMatrixFlexibleDimensionsPropertiesNV | c.Array[VkCooperativeMatrixFlexibleDimensionsPropertiesNV] | None], int] = (
+            bind("vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV", c.c_int32, c.c_void_p, c.POINTER(c.c_uint32), c.POINTER(VkCooperativeMatrixFlexibleDimensionsPropertiesNV)))
+        self.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR: Callable[[int | bytes | None, c.c_uint32 | c.Array[c.c_uint32] | None, VkCooperativeMatrixPropertiesKHR | c.Array[VkCooperativeMatrixPropertiesKHR] | None], int] = (
+            bind("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", c.c_int32, c.c_void_p, c.POINTER(c.c_uint32), c.POINTER(VkCooperativeMatrixPropertiesKHR)))
         self.vkGetPhysicalDeviceFeatures2: Callable[[int | bytes | None, VkPhysicalDeviceFeatures2 | c.Array[VkPhysicalDeviceFeatures2] | None], object] = (
             bind("vkGetPhysicalDeviceFeatures2", None, c.c_void_p, c.POINTER(VkPhysicalDeviceFeatures2)))
         self.vkGetPhysicalDeviceMemoryProperties: Callable[[int | bytes | None, VkPhysicalDeviceMemoryProperties | c.Array[VkPhysicalDeviceMemoryProperties] | None], object] = (

@@ -18,6 +18,7 @@ from cubelet.devices.vulkan.probe import inexact_conversions
 from cubelet.devices.vulkan.recording import Dispatch
 from cubelet.devices.work import NO_USES, Faults, Stamp, Step, Uses
 from cubelet.errors import DeviceError, debugging
+from cubelet.ir.products import MatrixHardware
 from cubelet.passes.reporting import RECORD_WORDS
 from cubelet.passes.widening import Tiling
 from cubelet.targets.spirv.header import pack_header
@@ -34,7 +35,13 @@ def profile_of(adapter: Adapter) -> Profile:
         adapter.shared_bytes,
         adapter.push_constant_bytes,
     )
-    profile = Profile(adapter.features, independent, *limits)
+    matrices = MatrixHardware(
+        fixed=adapter.fixed_matrices,
+        flexible=adapter.flexible_matrices,
+        longest_side=adapter.longest_matrix_side,
+        reserved_bytes=adapter.matrix_shared_bytes,
+    )
+    profile = Profile(adapter.features, independent, *limits, matrices=matrices)
     if adapter.kind == "software":
         # Mesa's ignores the conditions of branches nested more than 80 deep, and takes a
         # subgroup's barrier for the whole workgroup's.

@@ -75,7 +75,7 @@ def listing(
     """The items of a command that is called once for their count and again for their values."""
     count = ctypes.c_uint32()
     query(count, None)
-    items = (kind * count.value)()
+    items = (kind * count.value)(*(kind() for _ in range(count.value)))
     query(count, items)
     return list(items)[: count.value]
 

@@ -46,7 +46,7 @@ class Layout(Protocol):
     def vector_size(self) -> int: ...
 
     def suits_engines(self) -> bool:
-        """Whether rows start on 16 bytes, and every size and stride is positive and below 2**31."""
+        """Whether rows are apart and start on 16 bytes, and sizes and strides are in 1..2**31."""
 
     def follows_launch(self) -> int:
         """0, or if an `over` launch meets its elements in order, a divisor of a row's length."""
@@ -308,6 +308,15 @@ class TensorValue(Runtime):
                 view, shape=view.shape[::-1], strides=view.strides[::-1], layout=None
             )
         )
+
+    @property
+    def mT(self) -> TensorValue:
+        """With its last two axes swapped."""
+        view = self._view
+        if self.ndim < 2:
+            raise CompileError(f"a tensor of rank {self.ndim} has no .mT")
+        shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (view.shape, view.strides))
+        return TensorValue(dataclasses.replace(view, shape=shape, strides=strides, layout=None))
 
     @property
     def vector_size(self) -> int:

@@ -1,1 +1,1 @@
-"""Fused attention: `call` checks and prepares, `plans` chooses, and `online` has the kernel."""
+"""Fused attention: `call` checks and prepares, `plans` chooses, and the rest are kernels."""

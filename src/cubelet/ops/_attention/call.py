@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 import numbers
+from dataclasses import dataclass
 
 import numpy as np
 
-from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
+from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._attention import online, plans
+from cubelet.ops._attention import decoding, online, plans
+from cubelet.ops._attention.problem import Problem
 from cubelet.ops._packing import contiguous_axis, packed
+from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import (
     as_kind_of,
     copy,
     empty_like,
-    overlap,
     require_output,
     require_tensor,
 )
+from cubelet.runtime.kernel import Launch, kernel
 from cubelet.runtime.placement import place
 from cubelet.runtime.shapes import Planes
 from cubelet.runtime.tensors import TensorArgument
@@ -29,6 +32,12 @@ from cubelet.runtime.tracebacks import entry_point
 _LARGEST_HEAD = 256
 _TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _ALIGNMENTS = ("top-left", "bottom-right")
+# The hardware's own exponential is far closer than a narrow result can show.
+_KERNELS = {
+    (decodes, narrow): kernel(function, checked=False, fast_math=narrow)
+    for decodes, function in ((False, online.attend), (True, decoding.decode))
+    for narrow in (False, True)
+}
 
 
 @entry_point
@@ -52,42 +61,75 @@ def scaled_dot_product_attention(
     sees all. A query that sees no key gives zeros. With `enable_gqa`, neighbouring heads of the
     query share one of the key and the value.
     """
-    q, k, v = map(require_tensor, (query, key, value), ("query", "key", "value"))
-    shape = _result_shape(q, k, v, enable_gqa)
-    masks = [] if attn_mask is None else [require_tensor(attn_mask, "attn_mask")]
-    for mask in masks:
-        _check_mask(mask, (*shape[:-1], k.shape[-2]))
     if dropout_p != 0:
         raise LaunchError("attention has no dropout", "pass dropout_p=0")
     if not isinstance(causal_alignment, str) or causal_alignment not in _ALIGNMENTS:
         raise LaunchError(f"'causal_alignment' is one of {_ALIGNMENTS}, not {causal_alignment!r}")
     if scale is not None and not isinstance(scale, numbers.Real):
         raise LaunchError(f"'scale' must be a number, not {scale!r}")
-    result = empty_like(query, shape, q.dtype) if out is None else out
-    target = require_output(result, shape, q.dtype)
-    device = place([target, q, k, v, *masks])
-    if 0 not in shape:
-        covered = out is not None and any(overlap(target, each) for each in (q, k, v, *masks))
-        work = empty_like(result, shape, q.dtype) if covered else result
-        plan = plans.choose(shape[-2] <= 64, q.shape[-1], v.shape[-1], q.dtype, device)
-        factor = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-        diagonal = 0 if causal_alignment == "top-left" else k.shape[-2] - shape[-2]
-        given = zip((query, key, value), (q, k, v), strict=True)
-        a, b, c = (_operand(x, tensor, plan, device) for x, tensor in given)
-        problem = online.Problem(
-            a, b, c, attn_mask, work, factor, diagonal if is_causal else None, 1e-30 < factor < 1e30
+    how, covered = _RECIPES.find((out, query, key, value, attn_mask), bool(enable_gqa))
+    like = query if out is None else out
+    result = empty_like(like, how.shape, how.dtype) if out is None or covered else out
+    if how.launch is not None:
+        a, b, c = (
+            x if shape is None else packed(x, shape, how.dtype)
+            for x, shape in zip((query, key, value), how.packs, strict=True)
         )
-        cubes = math.prod(shape[:-2]) * -(-shape[-2] // plan.queries)
-        kernel = online.rough if dtypes.is_narrow(q.dtype) else online.exact
-        kernel[cubes, Planes(plan.planes + plan.producers)](problem, plan)
-        if covered:
-            copy(work, result)
-    return as_kind_of(query, result) if out is None else out
+        factor = how.scale if scale is None else float(scale)
+        diagonal = how.surplus * (causal_alignment != "top-left") if is_causal else None
+        plain = attn_mask is None and 1e-30 < factor < 1e30
+        problem = Problem(a, b, c, attn_mask, result, factor, diagonal, plain)
+        if how.plan.decodes:
+            parts = empty_like(like, how.parts, dtypes.widened(how.dtype))
+            how.launch(problem, parts, how.plan)
+            decoding.join.over(how.shape)(parts, result)
+        else:
+            how.launch(problem, how.plan)
+    return as_kind_of(query, result) if out is None else copy(result, out) if covered else out
 
 
-def _operand(x: Dynamic, tensor: TensorArgument, plan: plans.Plan, device: Device) -> Dynamic:
-    suits = not plan.producers or 0 in tensor.shape or contiguous_axis(tensor) is not None
-    return x if suits else packed(x, tensor.shape, tensor.dtype)
+@dataclass(frozen=True)
+class _Recipe:
+    """An empty result has no `launch`. `packs` has the shape of each operand to be copied."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    launch: Launch | None
+    plan: plans.Plan
+    packs: list[tuple[int, ...] | None]
+    # The shape of decoding's partial results.
+    parts: tuple[int, int, int]
+    scale: float
+    # How many more keys there are than queries.
+    surplus: int
+
+
+def _recipe(
+    out: Dynamic, query: Dynamic, key: Dynamic, value: Dynamic, mask: Dynamic, grouped: bool
+) -> _Recipe:
+    q, k, v = map(require_tensor, (query, key, value), ("query", "key", "value"))
+    shape = _result_shape(q, k, v, grouped)
+    others = [] if mask is None else [require_tensor(mask, "attn_mask")]
+    for each in others:
+        _check_mask(each, (*shape[:-1], k.shape[-2]))
+    others += [] if out is None else [require_output(out, shape, q.dtype)]
+    device, (*batch, length, _) = place([q, k, v, *others]), shape
+    plan = plans.choose(length, q.shape[-1], v.shape[-1], q.dtype, device)
+    blocks = math.prod(batch) * -(-length // plan.queries)
+    groups = plans.groups(plan, max(blocks, 1), k.shape[-2], device) if plan.decodes else 1
+    chosen = _KERNELS[plan.decodes, dtypes.is_narrow(q.dtype)]
+    launch = None if 0 in shape else chosen[blocks * groups, Planes(plan.planes + plan.producers)]
+    fed = not plan.decodes and device.matrix_scope(q.dtype) in ("group", "cube")
+    packs = [
+        x.shape if fed and 0 not in x.shape and contiguous_axis(x) is None else None
+        for x in (q, k, v)
+    ]
+    parts = blocks, groups * plan.planes, plan.width + 2
+    scale = max(q.shape[-1], 1) ** -0.5
+    return _Recipe(shape, q.dtype, launch, plan, packs, parts, scale, k.shape[-2] - length)
+
+
+_RECIPES = Recipes(_recipe)
 
 
 def _result_shape(

@@ -7,46 +7,84 @@ from dataclasses import dataclass
 
 from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
+from cubelet.ops._matmul.plans import processors
 
-_STRIP = 16
+_STRIP, _CHUNK_BYTES = 16, 16
+# With more queries than this to a head, matrices do better than one plane for each.
+_MOST_DECODED = 2
+# A part of the keys is worth a plane of its own from this many.
+_FEWEST_KEYS = 64
 
 
 @dataclass(frozen=True)
 class Plan:
     """A cube takes `queries`, and `keys` at each step. Heads are padded to `depth` and `width`.
 
-    `planes` compute. `producers` copy, or if there are none those planes do that too.
+    `planes` compute. `producers` copy, or if there are none those planes do that too. With no
+    `stages` nothing is copied.
     """
 
     queries: int
     keys: int
     depth: int
     width: int
+    # Whether the heads have no padding.
+    fills_heads: bool
     planes: int
-    stages: int
-    producers: int
+    stages: int = 0
+    producers: int = 0
+    # The neighbouring elements that a lane reads, in decoding.
+    run: int = 1
+
+    @property
+    def decodes(self) -> bool:
+        return self.queries == 1
 
 
 def _padded(size: int, unit: int) -> int:
     return max(-(-size // unit), 1) * unit
 
 
-@functools.lru_cache(maxsize=256)
-def choose(few_queries: bool, depth: int, width: int, dtype: DType, device: Device) -> Plan:
-    if device.matrix_scope(dtype) == "group" and dtype.itemsize == 2:
-        depth, width = _padded(depth, 32), _padded(width, 32)
-        queries, keys = 64 if few_queries else 128, 128 if max(depth, width) <= 128 else 64
-        return Plan(queries, keys, depth, width, queries // _STRIP, 2, 4)
-    depth, width = _padded(depth, _STRIP), _padded(width, _STRIP)
-    planes, keys = (1 if few_queries or device.plane_dim < 32 else 4), 32
+def choose(queries: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
+    """For this many queries to a head."""
+    few = 1 if queries <= _MOST_DECODED else 64 if queries <= 64 else 128
+    return _choose(few, depth, width, dtype, device)
+
+
+@functools.cache
+def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
+    def heads(unit: int) -> tuple[int, int, bool]:
+        padded = _padded(depth, unit), _padded(width, unit)
+        return *padded, padded == (depth, width)
+
+    scope, lanes, small = device.matrix_scope(dtype), device.plane_dim, max(depth, width) <= 128
+    if queries == 1:
+        longest = 1 if device.is_simd else _CHUNK_BYTES // dtype.itemsize
+        run = max(n for n in (1, 2, 4, 8) if n == 1 or n <= min(longest, min(depth, width) / lanes))
+        keys = 8 if max(depth, width) <= 8 * lanes else 2
+        return Plan(1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run)
+    if scope == "group":
+        return Plan(queries, 128 if small else 64, *heads(32), queries // _STRIP, 2, 4)
+    if scope == "cube":
+        return Plan(64, 64 if small else 32, *heads(32), 4)
+    planes, keys = (queries // _STRIP if device.is_simd else 4 if lanes >= 32 else 1), 32
+    padded = heads(_STRIP)
 
     def needed() -> int:
-        """Queries, keys, values and weights, each with its padding."""
-        lines = [(planes * _STRIP, depth), (keys, depth), (keys, width), (planes * _STRIP, keys)]
-        return sum(count * (length * dtype.itemsize + 16) for count, length in lines)
+        """Queries, keys, values and weights, each with its padding; and a block of sums a plane."""
+        rows = planes * _STRIP
+        lines = [(rows, padded[0]), (keys, padded[0]), (keys, padded[1]), (max(rows, keys), keys)]
+        return sum(n * (length * dtype.itemsize + 16) for n, length in lines) + 1024 * planes
 
-    while needed() > device.max_shared_bytes - 256 and (planes, keys) != (1, _STRIP):
-        planes, keys = (
-            (planes // 2, keys) if planes * _STRIP >= keys and planes > 1 else (planes, _STRIP)
-        )
-    return Plan(planes * _STRIP, keys, depth, width, planes, 1, 0)
+    while needed() > device.max_shared_bytes and (planes, keys) != (1, _STRIP):
+        halve = planes * _STRIP >= keys and planes > 1
+        planes, keys = (planes // 2, keys) if halve else (planes, _STRIP)
+    if needed() > device.max_shared_bytes:
+        return _choose(1, depth, width, dtype, device)
+    return Plan(planes * _STRIP, keys, *padded, planes, 1)
+
+
+def groups(plan: Plan, queries: int, keys: int, device: Device) -> int:
+    """How many cubes share each query's keys, in decoding."""
+    wanted = processors(device) * (1 if device.is_simd else 8)
+    return max(min(wanted // queries, keys // (_FEWEST_KEYS * plan.planes)), 1)

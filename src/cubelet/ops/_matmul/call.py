@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from cubelet.devices.device import Device
 from cubelet.errors import CompileError, LaunchError
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._matmul import plans
-from cubelet.ops._matmul.pipelined import pipelined, specialised
+from cubelet.ops._matmul import partitioned, plans, thin, whole
 from cubelet.ops._matmul.plans import Plan, Problem
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
 from cubelet.ops._packing import contiguous_axis, packed
+from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import (
     as_kind_of,
     copy,
@@ -25,15 +26,26 @@ from cubelet.ops._results import (
     require_output,
     require_tensor,
 )
+from cubelet.runtime.kernel import Launch
 from cubelet.runtime.placement import place
 from cubelet.runtime.shapes import Planes
 from cubelet.runtime.tensors import TensorArgument, as_tensor
 from cubelet.runtime.tracebacks import entry_point
+from cubelet.runtime.tuning.regions import leaves
+from cubelet.runtime.tuning.tuned import autotune
 
-Chooser = Callable[[Problem, Device], tuple[Plan, int]]
-
+_KERNELS = {
+    "specialised": whole.specialised,
+    "direct": whole.direct,
+    "pipelined": partitioned.pipelined,
+    "blocked": partitioned.blocked,
+    "thin": thin.thin,
+    "interleaved": thin.thin,
+}
 # The axes that a pipeline can move along, beside those of a matrix.
 _MOST_BATCH_AXES = 3
+_MOST_CHOICES = 6
+_PLAIN = Epilogue(None, ())
 
 
 @entry_point
@@ -46,68 +58,90 @@ def matmul(
     dtype: Dynamic = None,
     epilogue: Callable[..., Dynamic] | None = None,
     epilogue_arguments: Sequence[Dynamic] = (),
+    autotune: bool = False,
 ) -> Dynamic:
     """The matrix product, over the last two axes. The others broadcast, and a vector drops its own.
 
     Sums have at least 32 bits. The result has the type of `out`, or else `dtype`, or else the one
     that the operands promote to. `epilogue(sum, index, *epilogue_arguments)` is a `@cb.func` that
-    gives each of its elements.
+    gives each of its elements. With `autotune`, the first call of each kind times the schedules.
     """
-    return multiply(x1, x2, out, dtype, epilogue, tuple(epilogue_arguments), plans.choose)
-
-
-def multiply(
-    x1: Dynamic,
-    x2: Dynamic,
-    out: Dynamic,
-    dtype: Dynamic,
-    function: Callable[..., Dynamic] | None,
-    arguments: tuple[Dynamic, ...],
-    choose: Chooser,
-) -> Dynamic:
-    a, b = require_tensor(x1, "x1"), require_tensor(x2, "x2")
-    (batch, rows, columns), operands = _shape(a.shape, b.shape), _promoted(a.dtype, b.dtype)
-    vectors = len(a.shape) == 1, len(b.shape) == 1
-    shape = (*batch, *[rows] * (not vectors[0]), *[columns] * (not vectors[1]))
-    if dtype is not None and dtypes.find_dtype(dtype) is None:
-        raise LaunchError(f"{dtype!r} is not a number type", "use one such as cb.f32")
     wanted = None if dtype is None else dtypes.find_dtype(dtype)
-    result = empty_like(x1, shape, wanted or operands) if out is None else out
-    target = require_output(result, shape, wanted)
-    if operands.is_float and not target.dtype.is_float:
-        raise LaunchError(f"a product of {operands} cannot be stored as {target.dtype}")
-    device = place([target, a, b])
-    if 0 not in shape:
-        others = [tensor for value in arguments if (tensor := as_tensor(value, "an argument"))]
-        covered = out is not None and any(overlap(target, each) for each in (a, b, *others))
-        work = empty_like(result, shape, target.dtype) if covered else result
-        problem = Problem(
-            math.prod(batch), rows, columns, a.shape[-1], operands, dtypes.widened(operands)
-        )
-        plan, parts = choose(problem, device)
-        (left, _), (right, turned) = (
-            _operand(x1, a, problem, device, -1),
-            _operand(x2, b, problem, device, -2),
-        )
-        epilogue = Epilogue(function, arguments)
-        sums = empty_like(result, (parts, *shape), plan.sums) if plan.splits else work
-        product = Product(
-            left, right, sums, turned, Epilogue(None, ()) if plan.splits else epilogue
-        )
-        _launch(product, plan, parts * problem.tiles(plan.rows, plan.columns), device)
-        if plan.splits:
-            add_parts.over(shape)(sums, work, epilogue)
-        if covered:
-            copy(work, result)
-    return as_kind_of(x1, result) if out is None else out
+    if dtype is not None and wanted is None:
+        raise LaunchError(f"{dtype!r} is not a number type", "use one such as cb.f32")
+    if not (callable(epilogue) or (epilogue is None and not len(epilogue_arguments))):
+        raise LaunchError(f"'epilogue' must be a function, not {epilogue!r}")
+    if not isinstance(epilogue_arguments, tuple | list):
+        raise LaunchError("'epilogue_arguments' must be a tuple", "write (x,) for one argument")
+    finish = _PLAIN if epilogue is None else Epilogue(epilogue, tuple(epilogue_arguments))
+    return (_tuned() if autotune else _multiply)(x1, x2, out, wanted, finish)
 
 
-def _launch(product: Product, plan: Plan, tasks: int, device: Device) -> None:
-    planes = Planes(plan.planes + plan.producers)
-    if plan.schedule == "specialised":
-        specialised[min(tasks, device.processors), planes](product, plan)
-    else:
-        pipelined[tasks, planes](product, plan)
+@dataclass(frozen=True)
+class _Recipe:
+    """`left` and `right` prepare the operands. An empty result has no `launch`."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    launch: Launch | None
+    plan: Plan
+    parts: int
+    left: Callable[[Dynamic], Dynamic] | None
+    right: Callable[[Dynamic], Dynamic] | None
+    turned: bool
+    flipped: bool
+
+
+def _multiply(
+    x1: Dynamic, x2: Dynamic, out: Dynamic, dtype: DType | None, epilogue: Epilogue, choice: int = 0
+) -> Dynamic:
+    how, covered = _RECIPES.find((out, x1, x2), dtype, choice)
+    if out is not None and epilogue.arguments:
+        target, others = require_tensor(out, "out"), leaves(epilogue.arguments)
+        covered |= any(overlap(target, x) for v in others if (x := as_tensor(v, "an argument")))
+    like = x1 if out is None else out
+    result = empty_like(like, how.shape, how.dtype) if out is None or covered else out
+    if how.launch is not None:
+        a, b = how.left(x1) if how.left else x1, how.right(x2) if how.right else x2
+        if how.plan.splits:
+            sums = empty_like(like, (how.parts, *how.shape), how.plan.sums)
+            how.launch(Product(a, b, sums, how.turned, how.flipped, _PLAIN), how.plan)
+            add_parts.over(how.shape)(sums, result, epilogue)
+        else:
+            how.launch(Product(a, b, result, how.turned, how.flipped, epilogue), how.plan)
+    return as_kind_of(x1, result) if out is None else copy(result, out) if covered else out
+
+
+@functools.cache
+def _tuned() -> Callable[..., Dynamic]:
+    return autotune({"choice": range(_MOST_CHOICES)})(_multiply)
+
+
+def _recipe(out: Dynamic, x1: Dynamic, x2: Dynamic, wanted: DType | None, choice: int) -> _Recipe:
+    a, b = require_tensor(x1, "x1"), require_tensor(x2, "x2")
+    (batch, rows, columns), dtype = _shape(a.shape, b.shape), _promoted(a.dtype, b.dtype)
+    shape = (*batch, *[rows] * (len(a.shape) > 1), *[columns] * (len(b.shape) > 1))
+    targets = [] if out is None else [require_output(out, shape, wanted)]
+    stored = targets[0].dtype if targets else wanted or dtype
+    if dtype.is_float and not stored.is_float:
+        raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
+    device, flipped = place([*targets, a, b]), plans.is_thin(columns) and columns < rows
+    wide, deep = (a, -1) if flipped else (b, max(-2, -len(b.shape)))
+    few, many = (max(size, 1) for size in ((columns, rows) if flipped else (rows, columns)))
+    deep_lines = abs(wide.strides[deep]) <= min(map(abs, wide.strides[-2:])) or many == 1
+    sums = dtypes.widened(dtype)
+    problem = Problem(max(math.prod(batch), 1), few, many, a.shape[-1], dtype, sums, deep_lines)
+    plan, parts = (found := plans.choices(problem, device))[min(choice, len(found) - 1)]
+    flipped &= plan.schedule in ("thin", "interleaved")
+    tiles = (plan.columns, plan.rows) if flipped else (plan.rows, plan.columns)
+    tasks = parts * math.prod(batch) * -(-rows // tiles[0]) * -(-columns // tiles[1])
+    cubes = min(tasks, plans.processors(device)) if plan.producers else tasks
+    launch = _KERNELS[plan.schedule][cubes, Planes(plan.planes + plan.producers)] if tasks else None
+    (left, _), (right, turned) = _operand(a, dtype, plan, -1), _operand(b, dtype, plan, -2)
+    return _Recipe(shape, stored, launch, plan, parts, left, right, turned, flipped)
+
+
+_RECIPES = Recipes(_recipe)
 
 
 def _shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
@@ -142,16 +176,15 @@ def _promoted(a: DType, b: DType) -> DType:
 
 
 def _operand(
-    x: Dynamic, tensor: TensorArgument, problem: Problem, device: Device, deep: int
-) -> tuple[Dynamic, bool]:
-    """The operand for a schedule, and whether it is transposed. `deep` is the summed axis."""
-    dtype = problem.dtype
-    if len(tensor.shape) == 1:
-        return x if tensor.dtype is dtype else copy(x, empty_like(x, tensor.shape, dtype)), False
-    fed, axis = device.matrix_scope(dtype) == "group" and problem.depth > 0, contiguous_axis(tensor)
-    # Tensor cores read only 16-bit operands across their lines.
-    suits = not fed or axis == deep or (axis is not None and dtype.itemsize == 2)
-    if suits and tensor.dtype is dtype:
-        return x, False
-    turned = fed and dtype.itemsize != 2 and deep == -2
-    return packed(x, tensor.shape, dtype, turned=turned), turned
+    x: TensorArgument, dtype: DType, plan: Plan, deep: int
+) -> tuple[Callable[[Dynamic], Dynamic] | None, bool]:
+    """What makes the operand suit the plan, and whether it transposes. `deep` is summed over."""
+    if len(shape := x.shape) == 1:
+        return None if x.dtype is dtype else lambda v: copy(v, empty_like(v, shape, dtype)), False
+    fed, axis = plan.schedule in ("specialised", "direct") and 0 not in shape, contiguous_axis(x)
+    # Hopper's tensor cores read only 16-bit operands across their lines.
+    crosses = plan.schedule != "specialised" or dtype.itemsize == 2
+    if x.dtype is dtype and (not fed or axis == deep or (axis is not None and crosses)):
+        return None, False
+    turned = fed and not crosses and deep == -2
+    return functools.partial(packed, shape=shape, dtype=dtype, turned=turned), turned

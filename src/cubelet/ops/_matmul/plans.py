@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 
-_STRIP = 16
+_STRIP, _CHUNK_BYTES = 16, 16
 # Left for barriers, and for what the compiler itself puts in shared memory.
 _SPARE_BYTES = 1 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
+_MOST_THIN_ROWS = 4
+# Assumed of a GPU whose driver does not say.
+_PROCESSORS = 64
+
+
+@dataclass(frozen=True)
+class Share:
+    """Each plane or unit has a grid of `tiles`, whose (rows, columns, depth) are `tile`."""
+
+    by_units: bool
+    tile: tuple[int, int, int]
+    tiles: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -28,8 +42,11 @@ class Plan:
     depth: int
     sums: DType
     planes: int
-    stages: int
+    stages: int = 1
     producers: int = 0
+    share: Share | None = None
+    # The neighbouring elements that a lane reads, in a thin schedule.
+    run: int = 1
     splits: bool = False
     # The rows of tiles in a band.
     band: int = 16
@@ -37,46 +54,46 @@ class Plan:
 
 @dataclass(frozen=True)
 class Problem:
+    """`deep_lines` says whether the right-hand operand is contiguous along the depth."""
+
     batches: int
     rows: int
     columns: int
     depth: int
     dtype: DType
     sums: DType
+    deep_lines: bool
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batches * -(-self.rows // rows) * -(-self.columns // columns)
 
 
-@functools.lru_cache(maxsize=1024)
-def choose(problem: Problem, device: Device) -> tuple[Plan, int]:
-    """The plan, and the number of parts that it splits the depth into."""
-    rows, columns, depth, planes = _tile(problem, device)
-    room = (device.max_shared_bytes - _SPARE_BYTES) // (
-        (rows + columns) * depth * problem.dtype.itemsize
-    )
-    steps, idle = -(-problem.depth // depth), device.processors // problem.tiles(rows, columns)
-    parts = max(min(idle, steps // _FEWEST_STEPS), 1)
-    if device.matrix_scope(problem.dtype) == "group":
-        plan = _same(
-            Plan(
-                "specialised",
-                rows,
-                columns,
-                depth,
-                problem.sums,
-                planes,
-                min(room, 8),
-                4,
-                parts > 1,
-            )
-        )
-    else:
-        stages = 3 if device.has_roles and device.plane_dim >= 32 else 1
-        plan = _same(
-            Plan("pipelined", rows, columns, depth, problem.sums, planes, stages, 0, parts > 1)
-        )
-    return plan, parts
+def is_thin(rows: int) -> bool:
+    return rows <= _MOST_THIN_ROWS
+
+
+def processors(device: Device) -> int:
+    return device.processors if device.processors > 1 or device.is_simd else _PROCESSORS
+
+
+def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
+    """Plans, the likeliest first, each with the number of parts that it splits the depth into."""
+    scope = device.matrix_scope(problem.dtype)
+    family = {"group": _specialised, "cube": _direct, "plane": _by_planes, None: _by_units}[scope]
+    plans = list((_blocked if device.is_simd else family)(problem, device))
+    plans.sort(key=lambda plan: _cost(problem, device, plan))
+    if is_thin(problem.rows):
+        plans.insert(0, _thin(problem, device))
+    return [_split(problem, device, plan) for plan in plans]
+
+
+def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
+    thin = plan.schedule in ("thin", "interleaved")
+    # It takes several thin cubes to keep enough loads in flight.
+    wanted = processors(device) * (4 if thin and not device.is_simd else 1)
+    steps = -(-problem.depth // (plan.depth * (plan.planes if thin else 1)))
+    parts = max(min(wanted // problem.tiles(plan.rows, plan.columns), steps // _FEWEST_STEPS), 1)
+    return _same(dataclasses.replace(plan, splits=parts > 1)), parts
 
 
 @functools.cache
@@ -85,20 +102,77 @@ def _same(plan: Plan) -> Plan:
     return plan
 
 
-def _tile(problem: Problem, device: Device) -> tuple[int, int, int, int]:
-    """Its rows, columns and depth, and the planes that hold it."""
-    size = problem.dtype.itemsize
-    if device.matrix_scope(problem.dtype) == "group":
-        shapes = [(128, 256), (128, 128), (64, 256), (64, 128), (64, 64)]
-        rows, columns = min(shapes, key=lambda shape: _cost(problem, device, *shape))
-        return rows, columns, 128 // size, rows // _STRIP
-    if device.plane_dim < 32:
-        return 2 * _STRIP, min(max(4 * device.plane_dim, _STRIP), 64), 32 if size < 8 else 16, 2
-    large = problem.tiles(256, 64) >= device.processors and device.max_shared_bytes > 96 << 10
-    return (256 if large and size < 8 else 64), 64, max(64 // size, _STRIP), 4
-
-
-def _cost(problem: Problem, device: Device, rows: int, columns: int) -> float:
+def _cost(problem: Problem, device: Device, plan: Plan) -> float:
     """In proportion to the time: a small tile waits for operands, and a large one idles more."""
-    waves = -(-problem.tiles(rows, columns) // device.processors)
-    return waves * max(rows * columns, 85 * (rows + columns))
+    waves = -(-problem.tiles(plan.rows, plan.columns) // processors(device))
+    area, edges = plan.rows * plan.columns, plan.rows + plan.columns
+    if device.is_simd:
+        return waves * (area + 16 * plan.columns + 4 * plan.rows)
+    return waves * (max(area, 85 * edges) if plan.producers else area + 48 * edges)
+
+
+def _room(problem: Problem, device: Device, rows: int, columns: int, depth: int) -> int:
+    """How many stages fit, with each line padded."""
+    size = problem.dtype.itemsize
+    padding = 0 if device.has_roles else (max(rows, depth) + max(columns, depth)) * _CHUNK_BYTES
+    return (device.max_shared_bytes - _SPARE_BYTES) // ((rows + columns) * depth * size + padding)
+
+
+def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
+    dtype = problem.dtype
+    # Products of 8-bit floats are added afresh at each step, which takes more registers.
+    widest = 192 if dtype.is_float and dtype.itemsize == 1 else 256
+    for rows, columns in (128, widest), (128, 128), (64, widest), (64, 128), (64, 64):
+        depth = 128 // dtype.itemsize
+        stages = min(_room(problem, device, rows, columns, depth), 12)
+        yield Plan("specialised", rows, columns, depth, problem.sums, rows // _STRIP, stages, 4)
+
+
+def _direct(problem: Problem, device: Device) -> Iterator[Plan]:
+    for rows, columns, planes in (128, 256, 8), (128, 128, 8), (64, 64, 4):
+        yield Plan("direct", rows, columns, 64, problem.sums, planes)
+
+
+def _pipelined(
+    problem: Problem, device: Device, share: Share, grid: tuple[int, int], depth: int
+) -> Iterator[Plan]:
+    """Nothing, if a grid of these partitions does not fit the device."""
+    rows, columns = (grid[k] * share.tile[k] * share.tiles[k] for k in (0, 1))
+    planes = grid[0] * grid[1] // (device.plane_dim if share.by_units else 1)
+    stages = min(_room(problem, device, rows, columns, depth), 3 if device.has_roles else 1)
+    if stages and 0 < planes * device.plane_dim <= device.max_cube_dim:
+        yield Plan("pipelined", rows, columns, depth, problem.sums, planes, stages, share=share)
+
+
+def _by_planes(problem: Problem, device: Device) -> Iterator[Plan]:
+    deep = max(32 // problem.dtype.itemsize, _STRIP)
+    for count in (2, 1) if device.plane_dim >= 32 else (1,):
+        share = Share(False, (32, 32, deep), (count, count))
+        yield from _pipelined(problem, device, share, (2, 2), 2 * deep)
+
+
+def _by_units(problem: Problem, device: Device) -> Iterator[Plan]:
+    for tiles in [(4, 2), (2, 2), (1, 1)][problem.sums.itemsize > 4 :]:
+        yield from _pipelined(problem, device, Share(True, (4, 4, 4), tiles), (8, 16), 16)
+
+
+def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
+    """Six rows of sums take three quarters of the registers. AVX2, with 8 lanes, has 16."""
+    across = (2 if device.plane_dim == 8 else 4) * 4 // problem.sums.itemsize
+    share, columns = Share(True, (6, 1, 1), (1, across)), across * device.plane_dim
+    for planes in 43, 22, 11, 3:
+        yield Plan("blocked", 6 * planes, columns, 128, problem.sums, planes, share=share)
+
+
+def _thin(problem: Problem, device: Device) -> Plan:
+    lanes, rows = device.plane_dim, problem.rows
+    run = 1 if device.is_simd else min(_CHUNK_BYTES // problem.dtype.itemsize, 8)
+    planes = 1 if device.is_simd else max(min(256, device.max_cube_dim) // max(lanes, 32), 1)
+    if problem.deep_lines:
+        return Plan("interleaved", rows, 4, lanes * run, problem.sums, planes, run=run)
+    columns = lanes * (8 if device.is_simd else run)
+    while (
+        planes * (rows * columns * problem.sums.itemsize) > device.max_shared_bytes and planes > 1
+    ):
+        planes //= 2
+    return Plan("thin", rows, columns, 4, problem.sums, planes, run=run)

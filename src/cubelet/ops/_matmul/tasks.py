@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.positions import coords
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._windows import broadcast, ceil_div, rolling, unravel, window
 from cubelet.runtime.kernel import kernel
+from cubelet.tile import Window
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class Epilogue:
     arguments: tuple[Dynamic, ...]
 
     def __call__(self, value: Dynamic, index: tuple[Dynamic, ...]) -> Dynamic:
-        return value if self.function is None else self.function(value, index, *self.arguments)
+        if self.function is None:
+            return value
+        return with_checks(self.function, value, index, *self.arguments)
 
 
 @dataclass(frozen=True)
@@ -38,36 +42,42 @@ class Task:
 
 @dataclass(frozen=True)
 class Product:
-    """`a`, `b` and `out` are the tensors as batches of matrices. `turned` transposes `b`'s.
+    """`a`, `b` and `out` are the tensors as batches of matrices, so that `out = a @ b`.
 
-    If the plan splits the depth, the result has a first axis with the sums of each part.
+    With `turned`, `x2` holds the transposes of its matrices. With `flipped`, `out` is the transpose
+    of the result. If the plan splits the depth, the result has a first axis for the parts.
     """
 
     x1: Tensor
     x2: Tensor
     result: Tensor
     turned: Comptime[bool]
+    flipped: Comptime[bool]
     epilogue: Epilogue
+
+    def _sides(self) -> tuple[Dynamic, Dynamic]:
+        left = self.x1[None] if self.x1.ndim == 1 else self.x1
+        right = self.x2[:, None] if self.x2.ndim == 1 else self.x2.mT if self.turned else self.x2
+        return (right.mT, left.mT) if self.flipped else (left, right)
 
     @property
     def a(self) -> Dynamic:
-        return self.x1[None] if self.x1.ndim == 1 else self.x1
+        return self._sides()[0]
 
     @property
     def b(self) -> Dynamic:
-        return self.x2[:, None] if self.x2.ndim == 1 else self.x2
+        return self._sides()[1]
+
+    @property
+    def depth(self) -> Dynamic:
+        """Either operand may have been padded with zeros."""
+        return min(self.a.shape[-1], self.b.shape[-2])
 
     @property
     def out(self) -> Dynamic:
         out = self.result[..., None] if self.x2.ndim == 1 else self.result
-        return out[..., None, :] if self.x1.ndim == 1 else out
-
-    def finished(
-        self, value: Dynamic, batch: tuple[Dynamic, ...], row: Dynamic, column: Dynamic
-    ) -> Dynamic:
-        """The result's element for a sum."""
-        kept = [at for at, x in ((row, self.x1), (column, self.x2)) if x.ndim > 1]
-        return self.epilogue(value, (*batch, *kept))
+        out = out[..., None, :] if self.x1.ndim == 1 else out
+        return out.mT if self.flipped else out
 
     def task_count(self, plan: Plan) -> Dynamic:
         *batch, rows, columns = self.out.shape
@@ -81,7 +91,7 @@ class Product:
         band, within = divmod(tile, plan.band * across)
         column, row = divmod(within, min(plan.band, down - band * plan.band))
         batch, first = unravel(matrix, batches), 0
-        steps = ceil_div(self.a.shape[-1], plan.depth)
+        steps = ceil_div(self.depth, plan.depth)
         if plan.splits:
             each = ceil_div(steps, batches[0])
             first = batch[0] * each
@@ -91,30 +101,46 @@ class Product:
 
     def sources(self, plan: Plan) -> tuple[Dynamic, Dynamic]:
         """For a pipeline."""
-        right = (plan.columns, plan.depth) if self.turned else (plan.depth, plan.columns)
-        return rolling(self.a, (plan.rows, plan.depth)), rolling(self.b, right)
+        return rolling(self.a, (plan.rows, plan.depth)), rolling(self.b, (plan.depth, plan.columns))
 
-    def offsets(self, plan: Plan, task: Task, step: Dynamic) -> tuple[Dynamic, Dynamic]:
+    def starts(self, plan: Plan, task: Task, step: Dynamic) -> tuple[Dynamic, Dynamic]:
         """Where a step's tiles start in `a` and `b`."""
         depth = task.depth + step * plan.depth
-        right = (task.column, depth) if self.turned else (depth, task.column)
         left = (*broadcast(self.a, task.batch, 2), task.row, depth)
-        return left, (*broadcast(self.b, task.batch, 2), *right)
+        return left, (*broadcast(self.b, task.batch, 2), depth, task.column)
 
-    def finish(self, task: Task, sums: Dynamic) -> None:
-        """Write a task's matrix of sums."""
+    def windows(
+        self, plan: Plan, task: Task, step: Dynamic, boundary: Dynamic = 0
+    ) -> tuple[Window, Window]:
+        left, right = self.starts(plan, task, step)
+        return (
+            window(self.a, left, (plan.rows, plan.depth), boundary),
+            window(self.b, right, (plan.depth, plan.columns), boundary),
+        )
+
+    def whole_steps(self, plan: Plan, task: Task) -> Dynamic:
+        """How many of the task's steps have both their tiles inside the operands."""
         rows, columns = self.out.shape[-2:]
+        inside = task.row + plan.rows <= rows and task.column + plan.columns <= columns
+        return max(min((self.depth - task.depth) // plan.depth, task.steps), 0) * inside
+
+    def target(self, plan: Plan, task: Task) -> Window:
+        return window(self.out, (*task.batch, task.row, task.column), (plan.rows, plan.columns))
+
+    def finish(self, task: Task, sums: Dynamic, target: Window) -> None:
+        """Write a tile of sums to a part of the task's target."""
+        (top, left), (rows, columns) = target.layout.offsets[-2:], self.out.shape[-2:]
 
         def element(i: Dynamic, j: Dynamic, value: Dynamic) -> Dynamic:
             # What lies past the edge is dropped, but the function must not see its index.
-            row, column = min(task.row + i, rows - 1), min(task.column + j, columns - 1)
-            return self.finished(value, task.batch, row, column)
+            place = min(top + i, rows - 1), min(left + j, columns - 1)
+            sides = zip(place[::-1] if self.flipped else place, (self.x1, self.x2), strict=True)
+            return self.epilogue(value, (*task.batch, *(at for at, x in sides if x.ndim > 1)))
 
         if self.epilogue.function is not None:
-            sums = (
-                sums.cast(float) if self.out.dtype.is_float and not sums.dtype.is_float else sums
-            ).map(element)
-        sums.store(*window(self.out, task.batch, (task.row, task.column), sums.shape))
+            floats = self.out.dtype.is_float and not sums.dtype.is_float
+            sums = (sums.cast(dtypes.widened(self.out.dtype)) if floats else sums).map(element)
+        sums.store(target)
 
 
 @kernel

@@ -82,7 +82,7 @@ def by_units(window: Window, tile: SharedTile, group: Group | None) -> None:
             for k in range(run)
         ]
         spots = [(at, line) if by_columns else (line, at) for line, at in spots]
-        places: list[Place] = [place(*spot) for spot in spots]
+        places: list[Place] = [place.of(*spot) for spot in spots]
         for spot, value in zip(spots, source.load(places), strict=True):
             tile._write(*spot, value)
         return []

@@ -11,12 +11,10 @@ from cubelet.ir.tiles import Group
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.runtime import Scalar
-from cubelet.std.matrices.indices import Index
 from cubelet.std.matrices.tiles import SharedTile
-from cubelet.std.matrices.windows import Place, Window
+from cubelet.std.matrices.windows import Placing, Window
 
 Parts: TypeAlias = tuple[Scalar, ...]
-Placing: TypeAlias = Callable[[Index, Index], Place]
 Held: TypeAlias = "tuple[Holding, Parts]"
 
 
@@ -25,6 +23,8 @@ class Holding(abc.ABC):
 
     `group` is None for a plane's own matrix. A matrix of one column has a value for each row.
     """
+
+    kind: str
 
     def __init__(
         self, shape: tuple[int, int], dtype: DType, role: str, group: Group | None
@@ -54,7 +54,8 @@ class Holding(abc.ABC):
     def read(self, tile: SharedTile) -> Parts: ...
 
     @abc.abstractmethod
-    def write(self, parts: Parts, tile: SharedTile) -> None: ...
+    def write(self, parts: Parts, tile: SharedTile, first: int = 0) -> None:
+        """A smaller tile gets some of an operand's depth, from `first`."""
 
     @abc.abstractmethod
     def reduce(self, parts: Parts, how: Reduction, result: Holding) -> Parts:

@@ -16,6 +16,7 @@ from cubelet.errors import CompileError, LaunchError
 from cubelet.ir.nodes import integer
 from cubelet.lang.trace import Dynamic, intrinsic, tracing
 from cubelet.lang.values.arithmetic import LIBRARY
+from cubelet.lang.values.casts import stored
 from cubelet.lang.values.runtime import Scalar, describe, is_number, resolved
 from cubelet.lang.values.tensors import TensorValue
 from cubelet.std.matrices.indices import Index, sharing
@@ -96,6 +97,13 @@ class TensorLayout:
         with sharing():
             places = map(Index.of, _integers(index, "indices", len(self.shape)))
             return Scalar(window_on(x, self).load([list(places)])[0], x.dtype)
+
+    @intrinsic
+    def write(self, x: Dynamic, index: Dynamic, value: Dynamic) -> None:
+        """Store one element, as `read` would find it. Outside the shape it is dropped."""
+        with sharing():
+            places = map(Index.of, _integers(index, "indices", len(self.shape)))
+            window_on(x, self).store([list(places)], [stored(value, x.dtype)])
 
 
 def _fill(layout: TensorLayout, *parts: Dynamic) -> TensorLayout:

@@ -9,31 +9,23 @@ from dataclasses import dataclass
 from cubelet.errors import CompileError
 from cubelet.ir.attributes import Reduction
 from cubelet.ir.products import STRIP
-from cubelet.ir.tiles import Group
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic, current, intrinsic
 from cubelet.lang.values.casts import cast, stored
 from cubelet.lang.values.runtime import Collective, Scalar, describe, is_number, resolved
 from cubelet.lang.values.tensors import TensorValue
-from cubelet.std.matrices.groups import barrier, holders, meet
-from cubelet.std.matrices.holding import Held, Holding, Parts, Placing
+from cubelet.std.matrices.groups import holders, meet
+from cubelet.std.matrices.holding import Held, Holding, Parts
 from cubelet.std.matrices.indices import Index, sharing
 from cubelet.std.matrices.layouts import matrix_shape, window_on
+from cubelet.std.matrices.moving import combined, holding_of, moved
 from cubelet.std.matrices.spread import Spread
-from cubelet.std.matrices.tiles import SharedTile, pair_of_sizes, scratch
-from cubelet.std.matrices.windows import Window
+from cubelet.std.matrices.tiles import SharedTile, pair_of_sizes
+from cubelet.std.matrices.windows import Placing, Window
 
 _ROLES = ("a", "b", "acc")
 _MOST_PER_UNIT = 1 << 12
-
-
-def holding_of(shape: tuple[int, int], dtype: DType, role: str, group: Group | None) -> Holding:
-    trace, key = current(), (Holding, shape, dtype, role, group)
-    if key not in trace.scratch:
-        trace.scratch[key] = Spread(shape, dtype, role, group)
-    found: Holding = trace.scratch[key]
-    return found
 
 
 def _new(shape: Dynamic, dtype: DType, role: Dynamic, scope: Dynamic) -> Holding:
@@ -98,6 +90,17 @@ class Matrix(Collective):
     @intrinsic
     def role(self) -> str:
         return self._holding.role
+
+    @property
+    @intrinsic
+    def kind(self) -> str:
+        """How this device holds it.
+
+        The lanes' layout is known in "mma", which matrix hardware takes, and "whitebox". It is the
+        driver's secret in "cooperative", and in "bounce", which goes through shared memory for all
+        but products.
+        """
+        return self._holding.kind
 
     @staticmethod
     @intrinsic
@@ -186,7 +189,28 @@ class Matrix(Collective):
             return _as_stored(inline(function, *arguments), holding.dtype)
 
         operands = _operands(holding, [self, *others], "mapping a matrix")
-        return Matrix(holding, holding.each(element, operands, placed=True))
+        return Matrix(holding, combined(holding, element, operands, placed=True))
+
+    @intrinsic
+    def elements(self) -> tuple[tuple[Scalar, Scalar, Scalar], ...]:
+        """The (row, column, value) of each element that this unit holds, in a known layout."""
+        meet(self._holding.group, "taking a matrix apart")
+        known = _known(self._holding)
+        values = moved(self._held(), known)
+        with sharing():
+            spots = zip(known.spots(), values, strict=True)
+            return tuple((row.scalar, column.scalar, value) for (row, column), value in spots)
+
+    @intrinsic
+    def with_elements(self, values: Dynamic) -> Matrix:
+        """A matrix like this one, in which the unit has these values in place of its `elements`."""
+        meet(self._holding.group, "putting a matrix together")
+        known = _known(self._holding)
+        count = len(known.full(cast(0, self.dtype)))
+        if not isinstance(values, tuple | list) or len(values) != count:
+            raise CompileError(f"each unit has {count} elements, but this is {describe(values)}")
+        parts = tuple(_as_stored(value, self.dtype) for value in values)
+        return Matrix(self._holding, moved((known, parts), self._holding))
 
     @intrinsic
     def row_sum(self) -> Matrix:
@@ -250,47 +274,26 @@ class Matrix(Collective):
         numbers = [Index(0, x._value) for x in operands if isinstance(x, Scalar)]
         meet(holding.group, "arithmetic on a matrix", numbers)
         held = _operands(holding, matrices, "arithmetic on a matrix")
-        return Matrix(holding, holding.each(element, held, placed=False))
+        return Matrix(holding, combined(holding, element, held, placed=False))
+
+
+def _known(holding: Holding) -> Spread:
+    return Spread(holding.shape, holding.dtype, holding.role, holding.group)
 
 
 def _as_stored(value: Dynamic, dtype: DType) -> Scalar:
     return Scalar(stored(value, dtype), dtype)
 
 
-def moved(held: Held, new: Holding) -> Parts:
-    """The same elements, held another way."""
-    old, parts = held
-    if new.matches(old):
-        return parts
-    with sharing():
-        tile = scratch("move", old.group, old.shape, old.dtype, False)
-    meet(old.group, "changing a matrix's role")
-    old.write(parts, tile)
-    barrier(old.group)
-    parts = new.read(tile)
-    barrier(old.group)
-    return parts
-
-
 def _operands(result: Holding, matrices: Sequence[Dynamic], what: str) -> list[Held]:
     meet(result.group, what)
-    found = []
     for matrix in matrices:
         if not isinstance(matrix, Matrix):
             raise CompileError(f"{what} takes matrices, not {describe(matrix)}")
-        holding, parts = matrix._held()
-        if holding.shape not in (result.shape, (result.shape[0], 1)):
-            raise CompileError(f"matrices of shapes {result.shape} and {holding.shape} do not mix")
-        require_one_scope(result, holding)
-        if not result.matches(holding):
-            held = holding, parts
-            if holding.shape != result.shape:
-                wide = holding_of(result.shape, holding.dtype, "acc", holding.group)
-                held = wide, wide.each(lambda value: value, [held], placed=False)
-            holding = holding_of(result.shape, holding.dtype, result.role, result.group)
-            parts = moved(held, holding)
-        found.append((holding, parts))
-    return found
+        if matrix.shape not in (result.shape, (result.shape[0], 1)):
+            raise CompileError(f"matrices of shapes {result.shape} and {matrix.shape} do not mix")
+        require_one_scope(result, matrix._holding)
+    return [matrix._held() for matrix in matrices]
 
 
 def require_one_scope(*holdings: Holding) -> None:

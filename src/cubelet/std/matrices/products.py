@@ -1,13 +1,13 @@
-"""`cb.mma`: by groups of planes from shared tiles, by single planes, or by plain arithmetic."""
+"""`cb.mma`: by a driver's fragments, by groups of planes, by single planes, or by arithmetic."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
 
 from cubelet.errors import CompileError
 from cubelet.ir import ops, types
+from cubelet.ir.fragments import MULTIPLY
 from cubelet.ir.nodes import TRUE, Value, const, const_from_bits
 from cubelet.ir.products import (
     DEPTH_BYTES,
@@ -26,17 +26,19 @@ from cubelet.lang.dtypes import DType, lowered
 from cubelet.lang.trace import Dynamic, current, emit, intrinsic
 from cubelet.lang.values.casts import change_type
 from cubelet.lang.values.runtime import describe
-from cubelet.std.matrices.groups import barrier, lane, meet
+from cubelet.std.matrices.fixed import Bouncing, read_fragment
+from cubelet.std.matrices.flexible import Flexible
+from cubelet.std.matrices.groups import lane, meet
+from cubelet.std.matrices.holding import Holding, Parts
 from cubelet.std.matrices.indices import Index, sharing
 from cubelet.std.matrices.matrix import Matrix, require_one_scope
 from cubelet.std.matrices.spread import Spread
-from cubelet.std.matrices.tiles import SharedTile, scratch
+from cubelet.std.matrices.staging import in_tiles, stretches
+from cubelet.std.matrices.tiles import SharedTile
 
 Rows = list[list[Value]]
 
 _EIGHT_BIT_FLOATS = (types.E4M3, types.E5M2)
-# The most of an operand that is put in shared memory at once, where that is scarce.
-_STAGED_BYTES = 8 << 10
 _TF32_BITS = 0xFFFFE000
 
 
@@ -50,10 +52,8 @@ def mma(a: Dynamic, b: Dynamic, acc: Dynamic) -> Matrix:
     meet(acc._holding.group, "cb.mma")
     wide = dtypes.f32 if acc.dtype is dtypes.flex32 else dtypes.widened(acc.dtype)
     holding, parts = (acc if wide is acc.dtype else acc.cast(wide))._held()
-    assert isinstance(holding, Spread)
     with sharing():
-        sums = _multiply(a, b, holding, holding.by_rows(parts))
-    result = Matrix(holding, holding.scalars([value for row in sums for value in row]))
+        result = Matrix(holding, _multiply(a, b, holding, parts))
     return result if wide is acc.dtype else result.cast(acc.dtype)
 
 
@@ -87,7 +87,59 @@ def _native(a: DType, b: DType, sums: DType, offered: frozenset[Type]) -> bool:
     )
 
 
-def _multiply(a: Matrix, b: Matrix, acc: Spread, sums: Rows) -> Rows:
+def _multiply(a: Matrix, b: Matrix, acc: Holding, sums: Parts) -> Parts:
+    if isinstance(acc, Flexible):
+        return acc.parts(_by_flexible_fragments(a, b, acc, sums[0]._value))
+    assert isinstance(acc, Spread)
+    if isinstance(acc, Bouncing) and (how := acc.product(a.dtype, b.dtype, a.shape[1])):
+        for first, depth in stretches(a, b, how.shape[2]):
+            with in_tiles([a, b], first, depth) as (left, right):
+                sums = acc.multiply(left, right, sums, how)
+        return sums
+    return acc.pack([value for row in _in_scalars(a, b, acc, acc.by_rows(sums)) for value in row])
+
+
+def _by_flexible_fragments(a: Matrix, b: Matrix, acc: Flexible, sums: Value) -> Value:
+    """Failing the hardware, each element is a loop over the depth."""
+
+    def operand(matrix: Matrix, element: Type) -> Value:
+        holding, tile = matrix._holding, matrix._tile
+        assert isinstance(holding, Flexible)
+        type = holding.typed(element, matrix.role)
+        if tile is not None and lowered(tile.dtype) is element and type.shape == tile.shape:
+            return read_fragment(tile, Index(), Index(), type)
+        return holding.recast(matrix._held()[1][0]._value, type)
+
+    def dot(left: SharedTile, right: SharedTile, row: Index, column: Index, total: Value) -> Value:
+        def step(k: Value, total: Value) -> list[Value]:
+            x = _factor(left, row, Index.of(k), total.type)
+            y = _factor(right, Index.of(k), column, total.type)
+            return [TRUE, emit(ops.ADD, emit(ops.MUL, x, y), total)]
+
+        bounds = [Index(number).value for number in (0, left.shape[1], 1)]
+        return current().builder.count(bounds, [total], step)[0]
+
+    assert isinstance(a._holding, Flexible)
+    for each in acc.products:
+        operands = dtypes.lifted(each.operands)
+        holds = all(dtypes.holds_type(operands, matrix.dtype) for matrix in (a, b))
+        if holds and each.sums is acc.wide and a._holding.padded[1] % each.shape[2] == 0:
+            return emit(MULTIPLY, operand(a, each.operands), operand(b, each.operands), sums)
+    for first, depth in stretches(a, b):
+        with in_tiles([a, b], first, depth) as (left, right):
+            sums = acc.apply(functools.partial(dot, left, right), [sums])
+    return sums
+
+
+def _factor(tile: SharedTile, row: Index, column: Index, type: Type) -> Value:
+    value = tile._read(row, column)
+    if tile.dtype is dtypes.tf32:
+        bits = emit(ops.BITCAST, value, type=types.U32)
+        value = emit(ops.BITCAST, emit(ops.AND, bits, const(types.U32, _TF32_BITS)), type=types.F32)
+    return change_type(value, type)
+
+
+def _in_scalars(a: Matrix, b: Matrix, acc: Spread, sums: Rows) -> Rows:
     hardware, kinds = current().hardware, (a.dtype, b.dtype, acc.dtype)
     if _native(*kinds, hardware.group_products) and _suits_groups(a, b, acc):
         return _by_groups(a, b, acc, sums)
@@ -96,49 +148,10 @@ def _multiply(a: Matrix, b: Matrix, acc: Spread, sums: Rows) -> Rows:
         return _by_planes(a, b, acc, sums, None)
     if halves and _native(dtypes.f16, dtypes.f16, acc.dtype, hardware.plane_products):
         return _by_planes(a, b, acc, sums, types.F16)
-    for first, depth in _stretches(a, b):
-        with _in_tiles([a, b], first, depth) as (left, right):
+    for first, depth in stretches(a, b):
+        with in_tiles([a, b], first, depth) as (left, right):
             sums = _by_units(left, right, acc, sums)
     return sums
-
-
-def _stretches(a: Matrix, b: Matrix) -> list[tuple[int, int]]:
-    """The start and length of each part of the depth that is staged by itself."""
-    depth, sizes = a.shape[1], (a.shape[0] * a.dtype.itemsize, b.shape[1] * b.dtype.itemsize)
-    staged = sum(size for size, each in zip(sizes, (a, b), strict=True) if each._tile is None)
-    staged *= 1 if a._holding.group else current().grid.planes
-    fitting = [
-        n for n in range(STRIP, depth + 1, STRIP) if not depth % n and n * staged <= _STAGED_BYTES
-    ]
-    length = depth if current().hardware.simd else max(fitting, default=STRIP)
-    return [(first, length) for first in range(0, depth, length)]
-
-
-@contextlib.contextmanager
-def _in_tiles(matrices: Sequence[Matrix], first: int, depth: int) -> Iterator[list[SharedTile]]:
-    """Some of the depth of each operand, in shared memory for as long as this lasts."""
-    tiles, group = [], matrices[0]._holding.group
-    for matrix in matrices:
-        left, holding = matrix.role == "a", matrix._holding
-        shape = (matrix.shape[0], depth) if left else (depth, matrix.shape[1])
-        if matrix._tile is not None:
-            tiles.append(
-                matrix._tile.part((0, first // depth) if left else (first // depth, 0), shape)
-            )
-            continue
-        assert isinstance(holding, Spread)
-        tiles.append(scratch(matrix.role, group, shape, matrix.dtype, holding.turned))
-        part, parts = Spread(shape, matrix.dtype, matrix.role, group), matrix._parts
-        if shape != matrix.shape:
-            start, rows = first // depth * part.per_row, holding.by_rows(parts)
-            parts = part.scalars([v for row in rows for v in row[start : start + part.per_row]])
-        part.write(parts, tiles[-1])
-    staged = any(matrix._tile is None for matrix in matrices)
-    if staged:
-        barrier(group)
-    yield tiles
-    if staged:
-        barrier(group)
 
 
 def _by_units(a: SharedTile, b: SharedTile, acc: Spread, sums: Rows) -> Rows:
@@ -150,14 +163,7 @@ def _by_units(a: SharedTile, b: SharedTile, acc: Spread, sums: Rows) -> Rows:
     # On a GPU a unit reads a chunk of a line at once.
     steps = 1 if hardware.simd or current().diagnosing else min(CHUNK_BYTES // a.dtype.itemsize, 4)
 
-    def read(tile: SharedTile, row: Index, column: Index) -> Value:
-        value = tile._read(row, column)
-        if tile.dtype is dtypes.tf32:
-            bits = emit(
-                ops.AND, emit(ops.BITCAST, value, type=types.U32), const(types.U32, _TF32_BITS)
-            )
-            value = emit(ops.BITCAST, bits, type=types.F32)
-        return change_type(value, type)
+    read = functools.partial(_factor, type=type)
 
     def block(down: range, along: range) -> None:
         def step(start: Value, *values: Value) -> list[Value]:
@@ -188,7 +194,7 @@ def _by_planes(a: Matrix, b: Matrix, acc: Spread, sums: Rows, through: Type | No
     rows = left.by_rows(a._held()[1])
     if acc.group is None and b._tile is None:
         return _plane_products(rows, b._holding.by_rows(b._parts), sums, through)
-    with _in_tiles([b], 0, depth) as (tile,):
+    with in_tiles([b], 0, depth) as (tile,):
         outer = [lane() // 4 + start for start in range(0, acc.width, 8)]
         columns = [[tile._read(k, column) for k in left.columns()] for column in outer]
         return _plane_products(rows, columns, sums, through)
@@ -242,7 +248,7 @@ def _by_groups(a: Matrix, b: Matrix, acc: Spread, sums: Rows) -> Rows:
     # The hardware sums 8-bit floats with few bits, so each product is added afresh.
     apart = lowered(a.dtype) in _EIGHT_BIT_FLOATS and not trace.fast_math
     most = MOST_COLUMNS // (1 + apart)
-    with _in_tiles([b] if own else [b, a], 0, depth) as (right, *rest):
+    with in_tiles([b] if own else [b, a], 0, depth) as (right, *rest):
         for i in range(0, len(sums), 2):
             if own:
                 assert isinstance(a._holding, Spread)

@@ -19,16 +19,16 @@ from cubelet.lang.trace import Dynamic, current, emit
 from cubelet.lang.values.arithmetic import both
 from cubelet.lang.values.runtime import Scalar
 from cubelet.std.matrices.groups import lane, plane_in
-from cubelet.std.matrices.holding import Held, Holding, Parts, Placing
+from cubelet.std.matrices.holding import Held, Holding, Parts
 from cubelet.std.matrices.indices import Index, sharing
 from cubelet.std.matrices.tiles import SharedTile
-from cubelet.std.matrices.windows import Window
+from cubelet.std.matrices.windows import Placing, Window
 
-_COMBINE = {Reduction.SUM: ops.ADD, Reduction.MIN: ops.MIN, Reduction.MAX: ops.MAX}
+COMBINE = {Reduction.SUM: ops.ADD, Reduction.MIN: ops.MIN, Reduction.MAX: ops.MAX}
 
 
 class Spread(Holding):
-    """A unit's parts are its `rows()` by its `columns()`, row by row.
+    """A unit's elements are its `rows()` by its `columns()`, row by row.
 
     With `turned`, those are of the matrix's transpose.
     """
@@ -38,6 +38,7 @@ class Spread(Holding):
     ) -> None:
         super().__init__(shape, dtype, role, group)
         lanes, simd = current().grid.plane_dim, current().hardware.simd
+        self.kind = "mma" if current().hardware.plane_products else "whitebox"
         self.turned = role == "b" and not simd
         self.height, self.width = shape[::-1] if self.turned else shape
         self.across = min(lanes, STRIP if simd else 4 if lanes <= 32 else 8)
@@ -65,12 +66,16 @@ class Spread(Holding):
         columns = self.columns()
         return [(c, r) if self.turned else (r, c) for r in self.rows() for c in columns]
 
-    def by_rows(self, parts: Parts) -> list[list[Value]]:
-        values = [part._value for part in parts]
-        return [values[k : k + self.per_row] for k in range(0, len(values), self.per_row)]
+    def unpack(self, parts: Parts) -> list[Value]:
+        """The unit's elements, in the order of `spots`."""
+        return [part._value for part in parts]
 
-    def scalars(self, values: Sequence[Value]) -> Parts:
+    def pack(self, values: Sequence[Value]) -> Parts:
         return tuple(Scalar(value, self.dtype) for value in values)
+
+    def by_rows(self, parts: Parts) -> list[list[Value]]:
+        values = self.unpack(parts)
+        return [values[k : k + self.per_row] for k in range(0, len(values), self.per_row)]
 
     def once(self, run: Callable[[], object]) -> None:
         """Leave out the units that only repeat others."""
@@ -92,46 +97,51 @@ class Spread(Holding):
     def each(
         self, function: Callable[..., Dynamic], operands: Sequence[Held], *, placed: bool
     ) -> Parts:
-        columns: list[Sequence[Scalar]] = [
-            parts
-            if holding.shape == self.shape
-            else [p for p in parts for _ in range(self.per_row)]
-            for holding, parts in operands
-        ]
+        columns: list[Sequence[Scalar]] = []
+        for holding, parts in operands:
+            assert isinstance(holding, Spread)
+            values, times = holding.unpack(parts), self.per_row // holding.per_row
+            columns.append([Scalar(v, holding.dtype) for v in values for _ in range(times)])
         if placed:
             with sharing():
                 spots = [(row.scalar, column.scalar) for row, column in self.spots()]
             columns[:0] = zip(*spots, strict=True)
-        return tuple(map(function, *columns))
+        return self.pack([element._value for element in map(function, *columns)])
 
     def load(self, window: Window, place: Placing) -> Parts:
         with sharing():
-            places = [place(*spot) for spot in self.spots()]
-            return self.scalars(window.by_cases(lambda source: source.load(places)))
+            places = [place.of(*spot) for spot in self.spots()]
+            return self.pack(window.by_cases(lambda source: source.load(places)))
 
     def store(self, parts: Parts, window: Window, place: Placing) -> None:
         def write(target: Window) -> list[Value]:
-            target.store([place(*spot) for spot in self.spots()], [part._value for part in parts])
+            target.store([place.of(*spot) for spot in self.spots()], values)
             return []
 
+        values = self.unpack(parts)
         with sharing():
             self.once(lambda: window.by_cases(write))
 
     def read(self, tile: SharedTile) -> Parts:
         with sharing():
-            return self.scalars([tile._read(*spot) for spot in self.spots()])
+            return self.pack([tile._read(*spot) for spot in self.spots()])
 
-    def write(self, parts: Parts, tile: SharedTile) -> None:
+    def write(self, parts: Parts, tile: SharedTile, first: int = 0) -> None:
+        part = Spread(tile.shape, self.dtype, self.role, self.group)
+        start = first // self.across
+        values = [value for row in self.by_rows(parts) for value in row[start:][: part.per_row]]
+
         def put() -> None:
-            for spot, part in zip(self.spots(), parts, strict=True):
-                tile._write(*spot, part._value)
+            for spot, value in zip(part.spots(), values, strict=True):
+                tile._write(*spot, value)
 
         with sharing():
             self.once(put)
 
     def reduce(self, parts: Parts, how: Reduction, result: Holding) -> Parts:
         with sharing():
-            return self.scalars([self._across(_fold(row, how), how) for row in self.by_rows(parts)])
+            rows = self.by_rows(parts)
+            return tuple(Scalar(self._across(_fold(row, how), how), self.dtype) for row in rows)
 
     def _across(self, value: Value, how: Reduction) -> Value:
         if self.down == 1:
@@ -140,7 +150,7 @@ class Spread(Holding):
         for bit in range(self.across.bit_length() - 1):
             other = emit(ops.XOR, own, const(types.U32, 1 << bit))
             value = emit(
-                _COMBINE[how], value, emit(ops.PLANE_SHUFFLE, value, other, type=value.type)
+                COMBINE[how], value, emit(ops.PLANE_SHUFFLE, value, other, type=value.type)
             )
         return value
 
@@ -150,6 +160,6 @@ class Spread(Holding):
 
 def _fold(values: Sequence[Value], how: Reduction) -> Value:
     """In a few chains, which can overlap."""
-    combine = functools.partial(emit, _COMBINE[how])
+    combine = functools.partial(emit, COMBINE[how])
     chains = [functools.reduce(combine, values[k::4]) for k in range(min(len(values), 4))]
     return functools.reduce(combine, chains)

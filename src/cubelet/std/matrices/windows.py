@@ -21,7 +21,15 @@ from cubelet.std.matrices.indices import Index
 Place = Sequence[Index]
 
 
-def _all(tests: Sequence[Value]) -> Value:
+@dataclass(frozen=True)
+class Placing:
+    """`of` gives the place of a matrix's element, which runs through the axes in this `order`."""
+
+    order: Sequence[int]
+    of: Callable[[Index, Index], Place]
+
+
+def all_of(tests: Sequence[Value]) -> Value:
     return functools.reduce(both, tests or [TRUE])
 
 
@@ -84,9 +92,7 @@ class Window:
             raise CompileError(f"'permute' must be a tuple of each of the axes {axes} once")
         return list(given)
 
-    def as_matrix(
-        self, shape: tuple[int, int], order: Sequence[int]
-    ) -> Callable[[Index, Index], Place]:
+    def as_matrix(self, shape: tuple[int, int], order: Sequence[int]) -> Placing:
         """The place of each element, with the axes in this order and reshaped to `shape`."""
         sizes, count = [self.sizes[axis] for axis in order], math.prod(shape)
         total = functools.reduce(lambda a, b: a * b, sizes)
@@ -111,17 +117,21 @@ class Window:
                 found[order[wide[0]]] = rest
             return [found[axis] for axis in sorted(found)]
 
-        return place
+        return Placing(order, place)
 
     def by_cases(self, access: Callable[[Window], Sequence[Value]]) -> list[Value]:
         """Emit an access within the window twice: without tests, for where it needs none."""
         if self.rule == "undefined" and not current().checked:
             return list(access(self))
+        within = dataclasses.replace(self, inside=True)
+        return current().builder.branch(self.fits(), lambda: access(within), lambda: access(self))
+
+    def fits(self) -> Value:
+        """Whether all of the window is within the layout's shape."""
         axes = list(zip(self.offsets, self.sizes, self.shape, strict=True))
         tests = [emit(ops.LE, Index().value, start.value) for start, _, _ in axes]
         tests += [emit(ops.LE, start.value, (end + n * -1).value) for start, n, end in axes]
-        within = dataclasses.replace(self, inside=True)
-        return current().builder.branch(_all(tests), lambda: access(within), lambda: access(self))
+        return all_of(tests)
 
     def load(self, places: Sequence[Place]) -> list[Value]:
         type, builder, fill = lowered(self.view.dtype), current().builder, self.fill
@@ -143,7 +153,7 @@ class Window:
         checked, found = current().checked, []
         fold = _FOLDS.get(self.rule or "") if folding and not self.inside else None
         trusted = self.inside or (self.rule == "undefined" and not checked)
-        span = None if self.own or not checked else self._span()
+        span = None if self.own or not checked else self.span()
         limits = [
             n.value if self.own else emit(ops.MAX, n.value, Index().value) for n in self.shape
         ]
@@ -153,11 +163,13 @@ class Window:
             at = [start + index for start, index in zip(self.offsets, place, strict=True)]
             pairs = list(zip(at, self.shape, strict=True))
             if fold is not None:
-                within = _all([emit(ops.LT, Index().value, size.value) for size in self.shape])
+                within = all_of([emit(ops.LT, Index().value, size.value) for size in self.shape])
                 at = [Index.of(fold(index.value, size)) for index, size in pairs]
             else:
                 ends = zip(at, limits, strict=True)
-                within = _all([] if trusted else [emit(ops.IN_BOUNDS, i.value, n) for i, n in ends])
+                within = all_of(
+                    [] if trusted else [emit(ops.IN_BOUNDS, i.value, n) for i, n in ends]
+                )
             steps = (index * stride for index, stride in zip(at, self.strides, strict=True))
             offset, valid = sum(steps, Index()), both(self.view.valid, within)
             if span is not None:
@@ -170,14 +182,14 @@ class Window:
         self._report(missing, strays)
         return found
 
-    def _span(self) -> tuple[Index, Value]:
+    def span(self) -> tuple[Index, Value]:
         """The lowest offset of the tensor's elements, and how many offsets it spans."""
         zero, lowest, length = Index().value, Index(), Index(1)
         for size, stride in zip(self.view.shape, self.view.strides, strict=True):
             reach = ((Index.of(size) + -1) * Index.of(stride)).value
             lowest += Index.of(emit(ops.MIN, reach, zero))
             length += Index.of(emit(ops.ABS, reach))
-        any_at_all = _all([emit(ops.LT, zero, size) for size in self.view.shape])
+        any_at_all = all_of([emit(ops.LT, zero, size) for size in self.view.shape])
         return lowest, choose(any_at_all, length.value, zero)
 
     def _report(self, missing: Value, strays: Value) -> None:

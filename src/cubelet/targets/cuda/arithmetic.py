@@ -7,10 +7,10 @@ not to fuse anything, so a float operator is exactly one rounded operation.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from cubelet.ir import ops, types
-from cubelet.ir.nodes import Op, Operation, integer
+from cubelet.ir.nodes import Function, Op, Operation, Value, integer
 from cubelet.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, Type
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda.values import INLINE, Values, held, reinterpret
@@ -80,12 +80,16 @@ def _instruction(values: Values, op: Op, *operands: str) -> str:
     return f"{name}({', '.join(operands)})"
 
 
-def _cast(values: Values, op: Op, a: str) -> str:
-    target = op.result.type
-    if target.bits == 16 and op.operands[0].type.bits > 16:
-        values.require(_OPAQUE)
-        a = f"opaque({a})"
-    return f"{target}({a})"
+def _cast(values: Values, packed: Collection[Value], op: Op, a: str) -> str:
+    source, target = op.operands[0].type, op.result.type
+    if (
+        16 not in (source.bits, target.bits)
+        or max(source.bits, target.bits) == 16
+        or op.result in packed
+    ):
+        return f"{target}({a})"
+    values.require(_OPAQUE)
+    return f"{target}({'i32' if source.is_signed else 'u32'}(opaque({a})))"
 
 
 def _negate(op: Op, a: str) -> str:
@@ -141,7 +145,17 @@ _OTHERS: dict[Operation, str | Callable[..., str]] = {
 }
 
 
-def spellings(values: Values) -> dict[Operation, Spelling]:
+def _only_packed(function: Function) -> set[Value]:
+    """Casts that only put 16 bits into a word. Left visible, two conversions become one."""
+    casts = {op.result for op in function.body.walk() if op.kind is ops.CAST}
+    casts = {value for value in casts if value.made_by(ops.CAST)[0].made_by(ops.BITCAST)}
+    for op in function.body.walk():
+        casts.difference_update(() if op.kind in (ops.SHL, ops.OR) else op.operands)
+        casts.difference_update(*(region.yields for region in op.regions))
+    return casts
+
+
+def spellings(values: Values, function: Function) -> dict[Operation, Spelling]:
     instruction = functools.partial(_instruction, values)
-    cast = functools.partial(_cast, values)
+    cast = functools.partial(_cast, values, _only_packed(function))
     return {**_OTHERS, ops.CAST: cast, **{kind: instruction for kind, _ in _INSTRUCTIONS}}

@@ -63,7 +63,7 @@ class KernelWriter:
         # The compiler gives such a kernel's uniform registers only what it can see is uniform.
         self._plane = _POSITIONS[Position.PLANE]
         self._collective = any(op.kind in _COLLECTIVE for op in function.body.walk())
-        values.spellings |= arithmetic.spellings(values) | self.memory.spellings()
+        values.spellings |= arithmetic.spellings(values, function) | self.memory.spellings()
         values.spellings[ops.POSITION] = self._position
         for kind in {op.kind for op in function.body.walk() if op.kind.name in APPROXIMATE}:
             values.spellings[kind] = APPROXIMATE[kind.name] + "({0})"

@@ -7,6 +7,7 @@ from enum import IntEnum, IntFlag
 
 
 class Op(IntEnum):
+    Undef = 1
     Name = 5
     MemberName = 6
     Extension = 10
@@ -22,6 +23,7 @@ class Op(IntEnum):
     TypeFloat = 22
     TypeVector = 23
     TypeArray = 28
+    TypeRuntimeArray = 29
     TypeStruct = 30
     TypePointer = 32
     TypeFunction = 33
@@ -30,6 +32,7 @@ class Op(IntEnum):
     Constant = 43
     ConstantNull = 46
     Function = 54
+    FunctionParameter = 55
     FunctionEnd = 56
     Variable = 59
     Load = 61
@@ -111,6 +114,7 @@ class Op(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    ReturnValue = 254
     GroupNonUniformElect = 333
     GroupNonUniformAny = 335
     GroupNonUniformBroadcast = 337
@@ -127,6 +131,22 @@ class Op(IntEnum):
     GroupNonUniformSMax = 356
     GroupNonUniformUMax = 357
     GroupNonUniformFMax = 358
+    TypeCooperativeMatrixKHR = 4456
+    CooperativeMatrixLoadKHR = 4457
+    CooperativeMatrixStoreKHR = 4458
+    CooperativeMatrixMulAddKHR = 4459
+    CooperativeMatrixReduceNV = 5366
+    CooperativeMatrixLoadTensorNV = 5367
+    CooperativeMatrixStoreTensorNV = 5368
+    CooperativeMatrixPerElementOpNV = 5369
+    TypeTensorLayoutNV = 5370
+    TypeTensorViewNV = 5371
+    CreateTensorLayoutNV = 5372
+    TensorLayoutSetDimensionNV = 5373
+    TensorLayoutSetStrideNV = 5374
+    TensorLayoutSliceNV = 5375
+    TensorLayoutSetClampValueNV = 5376
+    CreateTensorViewNV = 5377
     AtomicFAddEXT = 6035
 
 
@@ -144,14 +164,22 @@ class Capability(IntEnum):
     GroupNonUniformBallot = 64
     GroupNonUniformShuffle = 65
     Float8EXT = 4212
+    Float8CooperativeMatrixEXT = 4213
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
     DenormPreserve = 4464
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
     BFloat16TypeKHR = 5116
+    BFloat16CooperativeMatrixKHR = 5118
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
+    CooperativeMatrixReductionsNV = 5430
+    CooperativeMatrixConversionsNV = 5431
+    CooperativeMatrixPerElementOperationsNV = 5432
+    CooperativeMatrixTensorAddressingNV = 5433
+    TensorAddressingNV = 5439
+    CooperativeMatrixKHR = 6022
     AtomicFloat32AddEXT = 6033
     AtomicFloat64AddEXT = 6034
 
@@ -159,6 +187,7 @@ class Capability(IntEnum):
 class Decoration(IntEnum):
     RelaxedPrecision = 0
     Block = 2
+    ArrayStride = 6
     BuiltIn = 11
     Offset = 35
     NoContraction = 42
@@ -174,6 +203,7 @@ class BuiltIn(IntEnum):
 class StorageClass(IntEnum):
     Input = 1
     Workgroup = 4
+    Private = 6
     Function = 7
     PushConstant = 9
     PhysicalStorageBuffer = 5349
@@ -215,6 +245,25 @@ class FPEncoding(IntEnum):
     BFloat16KHR = 0
     Float8E4M3EXT = 4214
     Float8E5M2EXT = 4215
+
+
+class CooperativeMatrixLayout(IntEnum):
+    RowMajorKHR = 0
+    ColumnMajorKHR = 1
+
+
+class CooperativeMatrixUse(IntEnum):
+    MatrixAKHR = 0
+    MatrixBKHR = 1
+    MatrixAccumulatorKHR = 2
+
+
+class TensorClampMode(IntEnum):
+    Undefined = 0
+    Constant = 1
+    ClampToEdge = 2
+    Repeat = 3
+    RepeatMirrored = 4
 
 
 class GLSL(IntEnum):
@@ -264,3 +313,19 @@ class LoopControl(IntFlag):
 
 class SelectionControl(IntFlag):
     None_ = 0x0
+
+
+class CooperativeMatrixOperands(IntFlag):
+    MatrixASignedComponentsKHR = 0x1
+    MatrixBSignedComponentsKHR = 0x2
+    MatrixCSignedComponentsKHR = 0x4
+    MatrixResultSignedComponentsKHR = 0x8
+
+
+class CooperativeMatrixReduce(IntFlag):
+    Row = 0x1
+
+
+class TensorAddressingOperands(IntFlag):
+    None_ = 0x0
+    TensorView = 0x1

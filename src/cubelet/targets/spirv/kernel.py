@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from cubelet.ir import nodes, ops
 from cubelet.ir.attributes import Position
+from cubelet.ir.fragments import EACH, FOLD
 from cubelet.ir.nodes import Block, Effect, Function, Operation, Param
 from cubelet.ir.queries import carried, outputs, uses_planes
 from cubelet.ir.types import Space
-from cubelet.targets.spirv import arithmetic, header, planes
+from cubelet.targets.spirv import arithmetic, elements, header, planes
 from cubelet.targets.spirv.grammar import BuiltIn, Capability, ExecutionMode, Op
+from cubelet.targets.spirv.matrices import Matrices
 from cubelet.targets.spirv.memory import Memory
 from cubelet.targets.spirv.module import Module
 from cubelet.targets.spirv.profile import Profile
@@ -47,6 +49,9 @@ class KernelWriter:
             ops.STORE: self.memory.store,
             ops.ATOMIC: self.memory.atomic,
             ops.BARRIER: self.memory.barrier,
+            # The branch on these spells them.
+            **dict.fromkeys((EACH, FOLD), lambda _: [0]),
+            **Matrices(self.memory).rules(),
         }
 
     def write(self) -> bytes:
@@ -87,6 +92,8 @@ class KernelWriter:
             values.span, first = op.span, self.module.new_id()
             if op.kind in self.rules:
                 ids = self.rules[op.kind](op)
+            elif op.kind is ops.SELECT and not op.result.type.is_scalar:
+                ids = self.choose(op)
             elif op.kind.effects is Effect.CONVERGENT:
                 ids = planes.spell(values, op)
             else:
@@ -133,8 +140,16 @@ class KernelWriter:
             )
         ]
 
+    def choose(self, op: nodes.Op) -> list[int]:
+        """Only a branch can choose between fragments."""
+        sides = Block(), Block()
+        sides[0].yields, sides[1].yields = op.operands[1:2], op.operands[2:]
+        return self.branch(nodes.Op(ops.IF, op.operands[:1], [op.result.type], None, sides))
+
     def branch(self, op: nodes.Op) -> list[int]:
         values, module = self.values, self.module
+        if op.operands[0].made_by(EACH) or op.operands[0].made_by(FOLD):
+            return elements.apply(self.memory, op, self.block)
         merge, origin = module.new_id(), module.block
         labels = [module.new_id() if r.ops or r is op.regions[0] else merge for r in op.regions]
         module.do(Op.SelectionMerge, merge, 0)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from cubelet.ir import nodes, ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
+from cubelet.ir.fragments import EACH, GATHER, SCATTER
 from cubelet.ir.nodes import Param, Storage, Value
 from cubelet.ir.queries import is_cube_barrier
 from cubelet.ir.types import Space
 from cubelet.targets.spirv.grammar import (
     Capability,
+    Decoration,
     MemoryAccess,
     MemorySemantics,
     Op,
@@ -21,7 +23,6 @@ from cubelet.targets.target import ArgumentLayout
 
 _BUFFER = StorageClass.PhysicalStorageBuffer
 _NEAR = 1 << 24
-_CLASSES = {Space.SHARED: StorageClass.Workgroup, Space.LOCAL: StorageClass.Function}
 _NARROW_STORAGE = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 _ACQUIRE = MemorySemantics.Acquire | MemorySemantics.MakeVisible
 _RELEASE = MemorySemantics.Release | MemorySemantics.MakeAvailable
@@ -54,17 +55,22 @@ class Memory:
         everything = list(values.function.body.walk())
         atomics = [op for op in everything if op.kind is ops.ATOMIC]
         # Only accesses marked as not private are ordered by barriers and by atomics.
-        ordered = any(op.kind is ops.BARRIER for op in everything)
+        ordered = any(op.kind in (ops.BARRIER, GATHER, SCATTER) for op in everything)
         ordered |= any(op.detail(Atomic).order is not Order.RELAXED for op in atomics)
-        self._sharing = MemoryAccess.NonPrivatePointer if ordered else MemoryAccess(0)
+        self.sharing = MemoryAccess.NonPrivatePointer if ordered else MemoryAccess(0)
         self._atomic = {op.operands[0] for op in atomics}
         self._wide = values.profile.has("shaderInt64")
         # The type of each shared and local array's elements, as declared.
         self._declared: dict[Value, int] = {}
+        # A function of elements cannot see the entry point's variables.
+        called = any(op.kind is EACH for op in everything)
+        local = StorageClass.Private if called else StorageClass.Function
+        self._classes = {Space.SHARED: StorageClass.Workgroup, Space.LOCAL: local}
         self.tables = b""
         self.indirect = False
+        self._word_block = 0
 
-    def _address_type(self) -> int:
+    def address_type(self) -> int:
         values = self.values
         return (
             values.integer_type(64) if self._wide else values.vector_type(values.integer_type(), 2)
@@ -72,7 +78,7 @@ class Memory:
 
     def _advance(self, address: int, offset: int, bits: int, scale: int) -> int:
         """An address plus `scale` times a signed offset."""
-        values, module, type = self.values, self.module, self._address_type()
+        values, module, type = self.values, self.module, self.address_type()
         if self._wide:
             offset = offset if bits == 64 else module.value(Op.SConvert, type, offset)
             return module.value(
@@ -103,14 +109,14 @@ class Memory:
         self.indirect = layout.size > values.profile.push_constant_bytes
         members = [
             (
-                values.type(p.type) if p.type.is_scalar else self._address_type(),
+                values.type(p.type) if p.type.is_scalar else self.address_type(),
                 layout.offsets[p],
                 p.name,
             )
             for p in layout.offsets
             if p in used
         ]
-        pushed = [(self._address_type(), 0, "arguments")] if self.indirect else members
+        pushed = [(self.address_type(), 0, "arguments")] if self.indirect else members
         block = module.variable(module.block_type(pushed), StorageClass.PushConstant)
         loaded = []
         for k, (type, _, _) in enumerate(pushed):
@@ -145,20 +151,23 @@ class Memory:
         as_bits = element.size < 4 or storage in self._atomic
         type = values.integer_type(8 * element.size) if as_bits else values.type(element)
         array = module.type(Op.TypeArray, type, values.word(storage.count))
-        self._declared[storage], values.ids[storage] = type, module.variable(array, _CLASSES[space])
+        self._declared[storage], values.ids[storage] = (
+            type,
+            module.variable(array, self._classes[space]),
+        )
         module.name(values.ids[storage], space.value)
 
     def words(self, op: nodes.Op) -> list[int]:
         """An address rounded down to a word, or with `lead` the bytes that this takes off."""
         values, module, u32 = self.values, self.module, self.values.integer_type()
         pair = values.vector_type(u32, 2)
-        halves = self._reinterpret(values[op.operands[0]], self._address_type(), pair)
+        halves = self._reinterpret(values[op.operands[0]], self.address_type(), pair)
         low = module.value(Op.CompositeExtract, u32, halves, 0)
         if op.kind is ops.LEAD:
             return [module.value(Op.BitwiseAnd, u32, low, values.word(3))]
         low = module.value(Op.BitwiseAnd, u32, low, values.word(~3))
         halves = module.value(Op.CompositeInsert, pair, low, halves, 0)
-        return [self._reinterpret(halves, pair, self._address_type())]
+        return [self._reinterpret(halves, pair, self.address_type())]
 
     def _pointer(self, op: nodes.Op, type: int) -> int:
         values, (memory, offset) = self.values, op.operands[:2]
@@ -170,14 +179,32 @@ class Memory:
             for part in parts if split else [offset]:
                 address = self._advance(address, values[part], offset.type.bits, size)
             return self._at(address, type)
-        pointer = self.module.type(Op.TypePointer, _CLASSES[memory.memory.space], type)
-        return self.module.value(Op.AccessChain, pointer, values[memory], values[offset])
+        return self.element(memory, values[offset])
+
+    def element(self, array: Value, offset: int) -> int:
+        """A pointer into a shared or local array."""
+        space, type = self._classes[array.memory.space], self._declared[array]
+        pointer = self.module.type(Op.TypePointer, space, type)
+        return self.module.value(Op.AccessChain, pointer, self.values[array], offset)
+
+    def words_from(self, memory: Value, offset: Value) -> int:
+        """A pointer to the first of an array of words, which starts at an element of a tensor."""
+        values, module, u32 = self.values, self.module, self.values.integer_type()
+        if not self._word_block:
+            array = module.type(Op.TypeRuntimeArray, u32)
+            module.decorate(array, Decoration.ArrayStride, 4)
+            self._word_block = module.block_type([(array, 0, None)])
+        size = memory.memory.element.size
+        address = self._advance(values[memory], values[offset], offset.type.bits, size)
+        block, first = self._at(address, self._word_block), values.word(0)
+        pointer = module.type(Op.TypePointer, _BUFFER, u32)
+        return module.value(Op.AccessChain, pointer, block, first, first)
 
     def _component(self, op: nodes.Op) -> tuple[int, tuple[int, ...]]:
         """The type in which an access moves each element, and its memory operands."""
         values, memory = self.values, op.operands[0]
         element, space = memory.memory.element, memory.memory.space
-        sharing = self._sharing if space in (Space.GLOBAL, Space.SHARED) else MemoryAccess(0)
+        sharing = self.sharing if space in (Space.GLOBAL, Space.SHARED) else MemoryAccess(0)
         if memory in self._declared:
             return self._declared[memory], (sharing,) if sharing else ()
         operands = MemoryAccess.Aligned | sharing, element.size * op.detail(int)
@@ -260,10 +287,13 @@ class Memory:
         return [self._reinterpret(old, type, values.type(element))]
 
     def barrier(self, op: nodes.Op) -> list[int]:
-        values, cube = self.values, is_cube_barrier(op)
+        self.synchronise(cube=is_cube_barrier(op))
+        return []
+
+    def synchronise(self, *, cube: bool) -> None:
+        values = self.values
         scope = values.word(Scope.Workgroup if cube else Scope.Subgroup)
         if cube or not values.profile.lockstep:
             self.module.do(Op.ControlBarrier, scope, scope, values.word(_BOTH | _EVERYWHERE))
         else:
             self.module.do(Op.MemoryBarrier, scope, values.word(_BOTH | _EVERYWHERE))
-        return []

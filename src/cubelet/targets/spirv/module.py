@@ -1,9 +1,9 @@
-"""Assembles a SPIR-V module with one function. Types and constants are made once each."""
+"""Assembles a SPIR-V module with one entry point. Types and constants are made once each."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from cubelet.targets.spirv.grammar import (
     GLSL,
@@ -51,6 +51,7 @@ class Module:
         self._annotations: list[int] = []
         self._declarations: list[int] = []
         self._variables: list[int] = []
+        self._functions: list[int] = []
         self.code: list[int] = []
         self._main, self.block = self.new_id(), self.new_id()
         self._entry = self.block
@@ -84,7 +85,7 @@ class Module:
         return self._unique[key]
 
     def block_type(self, members: Iterable[tuple[int, int, str | None]]) -> int:
-        """A struct of push constants, from each member's type, offset and name."""
+        """A struct in a buffer or in push constants, from each member's type, offset and name."""
         id, types = self.new_id(), []
         for k, (type, offset, name) in enumerate(members):
             types.append(type)
@@ -131,6 +132,19 @@ class Module:
         self.do(Op.Branch, label)
         return self.block
 
+    def function(self, returns: int, write: Callable[[], Sequence[tuple[int, int]]]) -> int:
+        """Another function. `write` ends its code, and gives each parameter's type and id."""
+        outer, id, entry = (self.code, self.block), self.new_id(), self.new_id()
+        self.code, self.block = [], entry
+        parameters = write()
+        signature = self.type(Op.TypeFunction, returns, *(type for type, _ in parameters))
+        self._functions += _instruction(Op.Function, returns, id, 0, signature)
+        for parameter in parameters:
+            self._functions += _instruction(Op.FunctionParameter, *parameter)
+        self._functions += _instruction(Op.Label, entry) + self.code + _instruction(Op.FunctionEnd)
+        self.code, self.block = outer
+        return id
+
     def finish(self, name: str) -> bytes:
         void = self.type(Op.TypeVoid)
         signature = self.type(Op.TypeFunction, void)
@@ -161,6 +175,7 @@ class Module:
             self.code,
             _instruction(Op.Return),
             _instruction(Op.FunctionEnd),
+            self._functions,
         ]
         words = [_MAGIC, _VERSION, 0, self._bound, 0, *(word for part in parts for word in part)]
         return struct.pack(f"<{len(words)}I", *words)

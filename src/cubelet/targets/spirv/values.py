@@ -9,14 +9,17 @@ from __future__ import annotations
 
 from cubelet.errors import CompileError, Span
 from cubelet.ir import types
+from cubelet.ir.fragments import Fragment
 from cubelet.ir.nodes import Const, Function, Undefined, Value
 from cubelet.ir.types import Type
 from cubelet.targets.spirv.grammar import (
     BuiltIn,
     Capability,
+    CooperativeMatrixUse,
     Decoration,
     FPEncoding,
     Op,
+    Scope,
     StorageClass,
 )
 from cubelet.targets.spirv.module import Module
@@ -26,6 +29,18 @@ _ENCODINGS = {
     types.BF16: (FPEncoding.BFloat16KHR, Capability.BFloat16TypeKHR, "SPV_KHR_bfloat16"),
     types.E4M3: (FPEncoding.Float8E4M3EXT, Capability.Float8EXT, "SPV_EXT_float8"),
     types.E5M2: (FPEncoding.Float8E5M2EXT, Capability.Float8EXT, "SPV_EXT_float8"),
+}
+_USES = {
+    "a": CooperativeMatrixUse.MatrixAKHR,
+    "b": CooperativeMatrixUse.MatrixBKHR,
+    "acc": CooperativeMatrixUse.MatrixAccumulatorKHR,
+}
+_IN_FRAGMENTS = {
+    types.BF16: Capability.BFloat16CooperativeMatrixKHR,
+    types.E4M3: Capability.Float8CooperativeMatrixEXT,
+    types.E5M2: Capability.Float8CooperativeMatrixEXT,
+    types.I8: Capability.Int8,
+    types.U8: Capability.Int8,
 }
 
 
@@ -55,7 +70,7 @@ class Values:
         return self.module.type(Op.TypeFloat, bits)
 
     def small_type(self, type: Type) -> int:
-        """A narrow float's own type, which only conversions use."""
+        """A narrow float's own type, which only conversions and fragments use."""
         if type is types.F16:
             return self.float_type(16)
         encoding, capability, extension = _ENCODINGS[type]
@@ -65,7 +80,20 @@ class Values:
     def vector_type(self, element: int, count: int) -> int:
         return element if count == 1 else self.module.type(Op.TypeVector, element, count)
 
+    def _fragment_type(self, type: Fragment) -> int:
+        element = type.element
+        self.module.require(Capability.CooperativeMatrixKHR, "SPV_KHR_cooperative_matrix")
+        self.module.require(_IN_FRAGMENTS.get(element))
+        if element.is_integer:
+            component = self.integer_type(element.bits)
+        else:
+            component = self.small_type(element) if element.bits < 32 else self.type(element)
+        numbers = Scope.Workgroup if type.cube else Scope.Subgroup, *type.shape, _USES[type.role]
+        return self.module.type(Op.TypeCooperativeMatrixKHR, component, *map(self.word, numbers))
+
     def type(self, type: Type) -> int:
+        if isinstance(type, Fragment):
+            return self._fragment_type(type)
         if type is types.BOOL:
             return self.module.type(Op.TypeBool)
         if type.is_float and type.bits >= 32:
@@ -80,6 +108,8 @@ class Values:
         if not isinstance(value, Const | Undefined):
             return self.ids[value]
         type, bits = value.type, value.bits if isinstance(value, Const) else 0
+        if isinstance(type, Fragment):
+            return self.module.constant(Op.ConstantNull, self.type(type))
         if type is types.BOOL:
             return self.module.constant(
                 Op.ConstantTrue if bits else Op.ConstantFalse, self.type(type)

@@ -1,0 +1,62 @@
+"""The schedules in which matrix hardware multiplies a task's whole tile at once."""
+
+from __future__ import annotations
+
+from cubelet import tile
+from cubelet.lang.annotations import Comptime
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.positions import (
+    CUBE_COUNT,
+    CUBE_POS,
+)
+from cubelet.ops._matmul.plans import Plan
+from cubelet.ops._matmul.tasks import Product
+from cubelet.runtime.kernel import kernel
+from cubelet.std.matrices.groups import roles
+from cubelet.std.matrices.pipelines import pipeline
+
+
+@func
+def _zeros(plan: Plan) -> Dynamic:
+    return tile.Fragment.full((plan.rows, plan.columns), 0, plan.sums, "group")
+
+
+@kernel(checked=False)
+def specialised(product: Product, plan: Comptime[Plan]) -> None:
+    """Each cube takes many tasks. One role copies, and starts the next while one is written."""
+    sources, count = product.sources(plan), product.task_count(plan)
+    pipe = pipeline(plan.stages, *sources, producers=plan.producers, consumers=plan.planes)
+
+    def produce() -> None:
+        done = 0
+        for number in range(CUBE_POS, count, CUBE_COUNT):
+            task = product.task(plan, number)
+            for step in range(task.steps):
+                pipe.fill(done + step, *product.starts(plan, task, step))
+            done += task.steps
+
+    def consume() -> None:
+        done = 0
+        for number in range(CUBE_POS, count, CUBE_COUNT):
+            task, sums = product.task(plan, number), _zeros(plan)
+            for step in range(done, done + task.steps):
+                left, right = map(tile.Shared, pipe.wait(step))
+                sums = tile.mma(left, right, sums)
+                pipe.release(step)
+            done += task.steps
+            product.finish(task, sums, product.target(plan, task))
+
+    roles((plan.planes, consume), (plan.producers, produce))
+
+
+@kernel(checked=False)
+def direct(product: Product, plan: Comptime[Plan]) -> None:
+    """For a driver that stages a cube's operands itself, and is slowed by any test of an edge."""
+    task, sums = product.task(plan, CUBE_POS), _zeros(plan)
+    whole = product.whole_steps(plan, task)
+    for step in range(whole):
+        sums = tile.mma(*product.windows(plan, task, step, "undefined"), sums)
+    for step in range(whole, task.steps):
+        sums = tile.mma(*product.windows(plan, task, step), sums)
+    product.finish(task, sums, product.target(plan, task))

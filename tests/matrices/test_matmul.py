@@ -1,0 +1,189 @@
+"""`ops.matmul`: each schedule by itself against f64, and then the function's own rules."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import cubelet as cb
+from arrays import LAYOUTS, aligned
+from cubelet import ops
+from cubelet.ops._matmul import call, plans
+from cubelet.ops._matmul.plans import Plan, Share
+
+SCHEDULES = ["specialised", "direct", "planes", "units", "blocked", "thin", "interleaved"]
+
+
+def small_plan(name, device):
+    """The schedule with tiles that suit any device, and that a small product has several of."""
+    lanes = device.plane_dim
+    return {
+        "specialised": Plan(name, 64, 32, 32, cb.f32, 4, 2, 1),
+        "direct": Plan(name, 32, 32, 32, cb.f32, 2),
+        "planes": Plan(
+            "pipelined", 32, 32, 32, cb.f32, 2, 2, share=Share(False, (16,) * 3, (1, 2))
+        ),
+        "units": Plan(
+            "pipelined", 8, 2 * lanes, 16, cb.f32, 2, 2, share=Share(True, (2, 1, 4), (2, 2))
+        ),
+        "blocked": Plan(name, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (3, 1, 1), (1, 2))),
+        "thin": Plan(name, 2, 2 * lanes, 4, cb.f32, 2, run=2),
+        "interleaved": Plan(name, 2, 4, 2 * lanes, cb.f32, 2, run=2),
+    }[name]
+
+
+@pytest.fixture
+def force(device, monkeypatch):
+    def use(name, parts=1):
+        if name == "specialised" and not device.has_roles:
+            pytest.skip("this device has no roles")
+        plan = dataclasses.replace(small_plan(name, device), splits=parts > 1, band=2)
+        monkeypatch.setattr(plans, "choices", lambda *_: [(plan, parts)])
+        monkeypatch.setattr(call, "_RECIPES", call.Recipes(call._recipe))
+
+    return use
+
+
+def whole_numbers(*shape, dtype="f2"):
+    """Their products' sums are exact, in any order."""
+    return np.random.default_rng(sum(shape)).integers(-4, 5, shape).astype(dtype)
+
+
+def exact(a, b):
+    return a.astype("f8") @ b.astype("f8")
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layouts", [("C", "C"), ("F", "F"), ("odd", "odd")], ids="".join)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layouts):
+    force(name)
+    rows = 5 if name in ("thin", "interleaved") else 67
+    for m, n, k in (rows, 71, 101), (5, 7, 3), (5, 7, 0), (0, 7, 3), (5, 0, 3):
+        a, b = whole_numbers(m, k), whole_numbers(k, n)
+        whole = np.full((m + 2, n + 3), -7, "f4")
+        out = whole[1:-1, 1:-2]
+        ops.matmul(*(LAYOUTS[how](x) for how, x in zip(layouts, (a, b), strict=True)), out=out)
+        np.testing.assert_array_equal(out, exact(a, b))
+        out[...] = -7
+        assert (whole == -7).all()
+
+
+@cb.func
+def biased(total, index, bias, slope):
+    return total * slope + bias[index[-1]] + 1000 * index[0] + index[-2]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_each_schedule_with_batches_an_epilogue_and_a_split_depth(force, name, parts):
+    force(name, parts)
+    a, b, bias = whole_numbers(2, 1, 7, 130), whole_numbers(3, 130, 37), whole_numbers(37)
+    found = ops.matmul(
+        aligned(a), aligned(b), dtype=cb.f32, epilogue=biased, epilogue_arguments=(bias, 0.5)
+    )
+    index = np.indices(found.shape)
+    np.testing.assert_array_equal(found, exact(a, b) * 0.5 + bias + 1000 * index[0] + index[-2])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["f16", "bf16", "f32", "f64", "e4m3", "i8", "u8", "i32"])
+def test_the_default_schedule_for_each_type(device, name):
+    dtype = getattr(cb, name)
+    a, b = (abs(whole_numbers(*shape)).astype(dtype.dtype) for shape in ((70, 150), (150, 41)))
+    wide = "f8" if name == "f64" else "f4" if dtype.is_float else "i4"
+    np.testing.assert_array_equal(ops.matmul(a, b, dtype=wide), exact(a, b))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("choice", range(call._MOST_CHOICES))
+def test_every_plan_that_the_tuner_may_try(device, dtype, choice):
+    a, b = whole_numbers(140, 72, dtype=dtype), whole_numbers(72, 264, dtype=dtype)
+    found = call._multiply(a, b, None, cb.f32, call._PLAIN, choice)
+    np.testing.assert_array_equal(found, exact(a, b))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "shapes",
+    [((300,), (300,)), ((700,), (2, 700, 45)), ((2, 45, 700), (700,)), ((45, 90), (90, 3))],
+    ids=str,
+)
+def test_vectors_and_thin_matrices_on_either_side(device, shapes):
+    a, b = (whole_numbers(*shape, dtype="f4") for shape in shapes)
+    found = ops.matmul(a, b, epilogue=lambda total, index: total + sum(index[-1:]))
+    expected = exact(a, b)
+    np.testing.assert_array_equal(found, expected + sum(np.indices(expected.shape)[-1:]))
+
+
+@pytest.mark.sampled
+def test_sums_are_wide_and_f32_is_not_tf32(device):
+    a = np.full((64, 64), 1 + 2**-12, "f4")
+    assert (ops.matmul(a, np.eye(64, dtype="f4")) == 1.000244140625).all()
+    assert ops.matmul(np.array([300, 300], "f2"), np.array([300, -300], "f2")) == 0
+
+
+@pytest.mark.sampled
+def test_an_infinity_stays_in_its_own_row_and_column(device):
+    a, b = np.ones((9, 21), "f2"), np.ones((21, 9), "f2")
+    a[-1, -1] = b[-1, -1] = np.inf
+    np.testing.assert_array_equal(ops.matmul(a, b), exact(a, b))
+
+
+def test_the_result_may_be_an_operand_or_an_epilogues_argument():
+    a, b = whole_numbers(70, 70, dtype="f4"), whole_numbers(70, 70, dtype="f4").T.copy()
+    apart, expected = np.empty_like(a), exact(a, b)
+    ops.matmul(a, b, out=apart)
+    assert ops.matmul(a, b, out=a) is a
+    np.testing.assert_array_equal(a, expected)
+    ops.matmul(b, b, out=a, epilogue=lambda v, at, x: v + x[at[::-1]], epilogue_arguments=(a,))
+    np.testing.assert_array_equal(a, exact(b, b) + apart.T)
+
+
+def test_operands_of_different_types_promote():
+    a, b = whole_numbers(9, 21, dtype="i1"), whole_numbers(21, 9, dtype="f4") / 4
+    found = ops.matmul(a, b)
+    assert found.dtype == "f4"
+    np.testing.assert_array_equal(found, exact(a, b))
+
+
+def test_an_epilogue_is_checked():
+    a, short = np.ones((9, 9), "f4"), np.ones(8, "f4")
+    with pytest.raises(cb.KernelFault, match="index 8 is out of bounds"):
+        ops.matmul(a, a, epilogue=lambda v, at, x: v + x[at[1]], epilogue_arguments=(short,))
+
+
+def test_tuning_gives_the_same_product_and_keeps_the_operands():
+    a, b = whole_numbers(40, 50, dtype="f4"), whole_numbers(50, 30, dtype="f4")
+    expected = exact(a, b)
+    np.testing.assert_array_equal(ops.matmul(a, b, autotune=True), expected)
+    np.testing.assert_array_equal(exact(a, b), expected)
+    trials = call._tuned().tune(a, b, None, None, call._PLAIN)
+    assert sum(trial.seconds is not None for trial in trials) > 1
+
+
+def test_the_result_is_of_the_first_operands_kind():
+    torch = pytest.importorskip("torch")
+    a = torch.arange(30.0).reshape(5, 6)
+    assert torch.equal(ops.matmul(a, a.T), a @ a.T)
+    assert isinstance(ops.matmul(cb.asarray(a), cb.asarray(a.T)), cb.Array)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        ((2, 3), (4, 5), {}, "the first has 3 columns, and the second 4 rows"),
+        ((), (4,), {}, "a number has no axis"),
+        ((2, 2, 3), (3, 3, 4), {}, "do not broadcast"),
+        ((2, 3), (3, 4), {"out": np.zeros((4, 2), "f4")}, r"of shape \(2, 4\)"),
+        ((2, 3), (3, 4), {"out": np.zeros((2, 4), "i4")}, "cannot be stored as i32"),
+        ((2, 3), (3, 4), {"out": np.broadcast_to(np.zeros(4, "f4"), (2, 4))}, "cannot be written"),
+        ((2, 3), (3, 4), {"dtype": "text"}, "not a number type"),
+        ((2, 3), (3, 4), {"epilogue": 3}, "must be a function"),
+    ],
+)
+def test_bad_arguments(a, b, options, message):
+    with pytest.raises(cb.LaunchError, match=message):
+        ops.matmul(np.zeros(a, "f4"), np.zeros(b, "f4"), **options)
