@@ -63,7 +63,7 @@ def skip_native_exit_handlers() -> None:
         library["__cxa_atexit"](library.fflush, None, None)
 
 
-def _fork_lock() -> threading.RLock:
+def fork_lock() -> threading.RLock:
     """A lock that a fork waits for, so that no child inherits half-finished work.
 
     Its holder must not run a user's code, which might itself wait for the forking thread.
@@ -77,7 +77,7 @@ def _fork_lock() -> threading.RLock:
 
 
 # Held while a back end is imported, opened, or compiles or loads code.
-back_end_lock = _fork_lock()
+back_end_lock = fork_lock()
 
 
 def c_function(name: str) -> int:

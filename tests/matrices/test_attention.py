@@ -19,14 +19,14 @@ def force(device, monkeypatch):
         if name == "specialised" and not device.has_roles:
             pytest.skip("this device has no roles")
 
-        def choose(_, depth, width, *__):
+        def choose(_, keys, depth, width, *__):
             unit = 2 * device.plane_dim if name == "decoding" else 32
             heads = [-(-size // unit) * unit for size in (depth, width)]
             heads.append(heads == [depth, width])
             return {
                 "specialised": Plan(64, 32, *heads, 4, 2, 1),
                 "staged": Plan(32, 16, *heads, 2, 1),
-                "direct": Plan(32, 32, *heads, 2),
+                "direct": Plan(32, 32, *heads, 2, steps_back=heads[2] and keys >= 32),
                 "decoding": Plan(1, 4, *heads, 2, run=2),
             }[name]
 

@@ -11,7 +11,7 @@ from cubelet import ops
 from cubelet.ops._matmul import call, plans
 from cubelet.ops._matmul.plans import Plan, Share
 
-SCHEDULES = ["specialised", "direct", "planes", "units", "blocked", "thin", "interleaved"]
+SCHEDULES = ["specialised", "direct", "padded", "planes", "units", "blocked", "thin", "interleaved"]
 
 
 def small_plan(name, device):
@@ -20,6 +20,7 @@ def small_plan(name, device):
     return {
         "specialised": Plan(name, 64, 32, 32, cb.f32, 4, 2, 1),
         "direct": Plan(name, 32, 32, 32, cb.f32, 2),
+        "padded": Plan("direct", 32, 32, 32, cb.f32, 2, pads=True),
         "planes": Plan(
             "pipelined", 32, 32, 32, cb.f32, 2, 2, share=Share(False, (16,) * 3, (1, 2))
         ),
@@ -108,12 +109,18 @@ def test_every_plan_that_the_tuner_may_try(device, dtype, choice):
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     "shapes",
-    [((300,), (300,)), ((700,), (2, 700, 45)), ((2, 45, 700), (700,)), ((45, 90), (90, 3))],
+    [
+        ((300,), (300,)),
+        ((700,), (2, 700, 45)),
+        ((2, 45, 700), (700,)),
+        ((45, 90), (90, 3)),
+        ((20, 96), (96, 152)),
+    ],
     ids=str,
 )
 def test_vectors_and_thin_matrices_on_either_side(device, shapes):
-    a, b = (whole_numbers(*shape, dtype="f4") for shape in shapes)
-    found = ops.matmul(a, b, epilogue=lambda total, index: total + sum(index[-1:]))
+    a, b = (whole_numbers(*shape) for shape in shapes)
+    found = ops.matmul(a, b, dtype=cb.f32, epilogue=lambda total, index: total + sum(index[-1:]))
     expected = exact(a, b)
     np.testing.assert_array_equal(found, expected + sum(np.indices(expected.shape)[-1:]))
 

@@ -73,17 +73,57 @@ def test_one_role_fills_and_another_reads(device, roles, layouts, stages, produc
 @pytest.mark.parametrize("boundary", [0, 5, "edge"])
 def test_a_copy_follows_the_boundary_and_the_other_axes(device, boundary):
     @cb.kernel
-    def fetch(x, out):
+    def fetch(x, out, start):
         tile, done = cb.shared_tile((16, 64), x.dtype), cb.barriers(1)
-        cb.copy_async(tile, x, x.layout(boundary).slice((-3, 1, 8), (16, 1, 64)), done, 0)
+        cb.copy_async(tile, x, x.layout(boundary).slice((-3, 1, start), (16, 1, 64)), done, 0)
         done.arrive(0)
         done.wait(0, 0)
         cb.Matrix.load(tile, scope="cube").store(out)
 
     x, out = aligned(np.random.default_rng(0).random((9, 3, 50), "f4")), np.zeros((16, 64), "f4")
-    fetch[1, cb.planes(2)](x, out)
     options = {"mode": "edge"} if boundary == "edge" else {"constant_values": boundary}
-    np.testing.assert_array_equal(out, np.pad(x[:, 1, 8:], [(3, 4), (0, 22)], **options))
+    # A copy engine can start a row only on 16 bytes.
+    for start in 8, 3, -4:
+        fetch[1, cb.planes(2)](x, out, start)
+        padded = np.pad(x[:, 1], [(3, 4), (4, 30)], **options)
+        np.testing.assert_array_equal(out, padded[:, 4 + start :][:, :64])
+
+
+def test_a_pipeline_takes_windows_that_start_anywhere(device):
+    @cb.kernel
+    def slide(x, ones, out):
+        pipe = cb.pipeline(2, (x, x.layout().slice((0, 0), (64, 32))))
+        acc, right = (
+            cb.Matrix.full((64, 16), 0, cb.f32, scope="cube"),
+            cb.Matrix.load(ones, shape=(32, 16), role="b", scope="cube"),
+        )
+        for step in range(10):
+            pipe.fill(step, (0, step))
+            acc = cb.mma(cb.Matrix.borrow(pipe.wait(step)[0], "a", "cube"), right, acc)
+            pipe.release(step)
+        acc.store(out)
+
+    x, out = np.random.default_rng(0).integers(0, 5, (64, 48)).astype("f2"), np.zeros((64, 1), "f4")
+    slide[1, cb.planes(4)](aligned(x), np.ones((32, 16), "f2"), out)
+    expected = sum(x[:, k : k + 32].sum(1, "f4", keepdims=True) for k in range(10))
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("dtype", "columns"), [("f2", 192), ("f4", 48), ("i1", 16)])
+def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
+    @cb.kernel
+    def repeat(x, out, start):
+        for k in range(len(out)):
+            matrix = cb.Matrix.load(x, shape=(64, columns), scope="cube") + k
+            matrix.store_async(out, out.layout().slice((k, 1, start), (1, 64, columns)))
+
+    x = np.random.default_rng(0).integers(0, 99, (64, columns)).astype(dtype)
+    for start in 16, 3, -16, 32:
+        out, expected = aligned(np.zeros((3, 66, columns + 21), dtype)), np.zeros((3, 66, 400))
+        repeat[1, cb.planes(2)](x, out, start)
+        expected[:, 1:65, 16 + start :][..., :columns] = x + np.arange(3)[:, None, None]
+        np.testing.assert_array_equal(out, expected[..., 16 : 37 + columns])
 
 
 def test_roles_take_turns_through_barriers_and_meet_again(device, roles):

@@ -89,6 +89,28 @@ def test_a_fork_while_another_thread_compiles_and_launches_works(python, tmp_pat
 
 
 @needs_fork
+@pytest.mark.parametrize(
+    "lock", ["cubelet.lang.frontend._stack_lock", "llvmlite.binding.ffi.lib._lock"]
+)
+def test_a_fork_while_another_thread_holds_a_compilers_lock_works(python, lock):
+    script = f"""
+    import time, cubelet, llvmlite.binding
+    held = threading.Event()
+
+    def hold():
+        with {lock}:
+            held.set()
+            time.sleep(0.3)
+
+    assert right(1)
+    threading.Thread(target=hold).start()
+    held.wait()
+    print(in_child(lambda: right(2)))
+    """
+    assert python(KERNEL + script) == "0"
+
+
+@needs_fork
 def test_a_forked_child_is_told_to_spawn_on_vulkan(vulkan, python):
     script = """
     def refused(action):

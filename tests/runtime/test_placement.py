@@ -146,8 +146,8 @@ def test_launches_on_device_memory_are_ordered_and_keep_their_arguments(device):
 def test_importing_cubelet_and_defining_a_kernel_load_no_back_end(python):
     script = """
         def loaded():
-            words = ("llvm", "vulkan", "spirv", "torch", "rich")
-            return sorted({word for word in words for name in sys.modules if word in name})
+            found = {w for w in ("llvm", "vulkan", "spirv") for name in sys.modules if w in name}
+            return sorted(found | sys.modules.keys() & {"torch", "rich"})
 
         @cb.kernel
         def fill(x):

@@ -84,7 +84,10 @@ class Meeting:
 
 @dataclass(frozen=True)
 class TileCopy:
-    """The tensor's axes are in order of lines' elements, then lines, then any others."""
+    """The tensor's axes are in order of lines' elements, then lines, then any others.
+
+    The start along the first is on a chunk.
+    """
 
     arrangement: Arrangement
     rank: int
@@ -101,10 +104,14 @@ def _signals(op: Op, first: int = 0) -> bool:
     return memory.element is U64 and memory.space is Space.SHARED
 
 
-def _copies(op: Op) -> bool:
+def _stores(op: Op, signal: int = 0) -> bool:
     spaces = op.operands[0].memory.space, op.operands[1].memory.space
-    count = 5 + 3 * op.detail(TileCopy).rank
-    return spaces == (Space.GLOBAL, Space.SHARED) and _signals(op, 3) and len(op.operands) == count
+    count = 3 + signal + 3 * op.detail(TileCopy).rank
+    return spaces == (Space.GLOBAL, Space.SHARED) and len(op.operands) == count
+
+
+def _copies(op: Op) -> bool:
+    return _stores(op, 2) and _signals(op, 3)
 
 
 # (values...). It does nothing, but all the units of its `Meeting` must reach it, with these values.
@@ -125,3 +132,8 @@ WAIT = Operation("wait", lambda op: _signals(op) and op.result.type is BOOL, Non
 # (tensor, tiles, offset, signals, index, sizes..., strides..., starts...), by a whole plane. Fills
 # the tile at `offset`, with zeros outside the tensor. Sizes and strides are arguments or constants.
 COPY_TILE = Operation("copy_tile", _copies, None, Effect.READ | Effect.WRITE | Effect.ASYNCHRONOUS)
+# (tensor, tiles, offset, sizes..., strides..., starts...), by a whole plane. Begins to write a tile
+# to a window inside the tensor. That ends only with the launch.
+STORE_TILE = Operation("store_tile", _stores, None, COPY_TILE.effects)
+# By a whole plane. Waits until its stores have read their tiles, but for the last `attribute`.
+DRAIN = Operation("drain", lambda op: not op.operands, None, _ORDERS)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 
+from cubelet import host
 from cubelet.errors import CompileError
 from cubelet.ir.nodes import Block, Function, Grid, Instance, Param, Value
 from cubelet.ir.types import I32
@@ -24,7 +24,7 @@ from cubelet.lang.values.casts import cast
 from cubelet.lang.values.runtime import Scalar
 
 _STACK_FRAMES = 12_000
-_stack_lock = threading.Lock()
+_stack_lock = host.fork_lock()
 _stack_users: list[int] = []
 
 

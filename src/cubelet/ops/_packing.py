@@ -33,11 +33,18 @@ def _pack(x: Tensor, out: Tensor, width: Comptime[int], turned: Comptime[bool]) 
     out.vectors(width)[coords()] = vector(*map(out.dtype, items))
 
 
-def packed(x: Dynamic, shape: tuple[int, ...], dtype: DType, *, turned: bool = False) -> Dynamic:
-    """A copy whose rows are padded with zeros to 16 bytes. `turned` transposes each matrix."""
+def packed(
+    x: Dynamic,
+    shape: tuple[int, ...],
+    dtype: DType,
+    *,
+    turned: bool = False,
+    tile: tuple[int, int] = (1, 1),
+) -> Dynamic:
+    """A copy, padded with zeros to whole tiles and rows of 16 bytes. `turned` transposes it."""
     *batch, rows, columns = (*shape[:-2], *shape[:-3:-1]) if turned else shape
     width = _ALIGNMENT // dtype.itemsize
-    chunks = -(-columns // width)
+    rows, chunks = rows + -rows % tile[0], -(-(columns + -columns % tile[1]) // width)
     out = empty_like(x, (*batch, rows, chunks * width), dtype)
     _pack.over((*batch, rows, chunks))(x, out, width, turned)
     return out

@@ -5,33 +5,50 @@ A recipe may rely on dtypes, shapes, strides, alignment and devices. Launches ch
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
+from cubelet.errors import Error, hide_frames
 from cubelet.lang.trace import Dynamic
+from cubelet.runtime import dynamo
+from cubelet.runtime.kernel import Kernel, kernel
 from cubelet.runtime.launcher import default_state
 from cubelet.runtime.tensors import as_tensor
+from cubelet.runtime.tracebacks import entry_point
 
+P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_RECIPES = 1024
 _ALIGNMENT = 16
 
 
-def _outline(x: Dynamic) -> tuple[Hashable, int]:
-    """And its address."""
-    torch = sys.modules.get("torch")
-    if torch is not None and type(x) in (torch.Tensor, torch.nn.Parameter):
+def quick_entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """An `entry_point` that keeps `torch.compile` out only while that is tracing."""
+    careful = entry_point(function)
+
+    @functools.wraps(function)
+    def entered(*arguments: P.args, **keywords: P.kwargs) -> R:
+        if dynamo.MODULE in sys.modules and dynamo.tracing():
+            return careful(*arguments, **keywords)
         try:
-            address, strides = x.data_ptr(), x.stride()
-            return (x.dtype, x.shape, strides, address % _ALIGNMENT, x.get_device()), address
-        except RuntimeError:
-            pass
-    if (found := None if x is None else as_tensor(x, "a tensor")) is None:
-        return x is None, 0
-    facts = found.dtype, found.shape, found.strides, found.address % _ALIGNMENT, found.device
-    return facts, found.address
+            return function(*arguments, **keywords)
+        except Error as error:
+            hide_frames(error)
+            raise
+
+    return entered
+
+
+@functools.cache
+def kernel_for(function: Callable[..., None], plan: Hashable, fast_math: bool = False) -> Kernel:
+    """Each plan has a kernel of its own, so that a launch need not try the others' launchers.
+
+    It is not checked: windows guard the edges, and the `check` device is the proof of that.
+    """
+    return kernel(function, checked=False, fast_math=fast_math)
 
 
 class Recipes(Generic[R]):
@@ -43,17 +60,29 @@ class Recipes(Generic[R]):
 
     def find(self, tensors: Sequence[Dynamic], *options: Hashable) -> tuple[R, bool]:
         """The recipe, and whether the first tensor may overlap another. Any may be None."""
-        outlines, addresses = zip(*map(_outline, tensors), strict=True)
-        key = outlines, options, default_state()
-        if (found := self._known.get(key)) is None:
+        facts: list[Hashable] = [options, default_state()]
+        addresses, torch = [], sys.modules.get("torch")
+        for x in tensors:
+            try:
+                quick = torch is not None and isinstance(x, torch.Tensor)
+                address = x.data_ptr() if quick else 0
+                facts += (x.dtype, x.shape, x.stride(), x.get_device()) if quick else ()
+            except RuntimeError:
+                quick, address = False, 0
+            if not quick and x is not None and (found := as_tensor(x, "a tensor")):
+                address = found.address
+                facts += found.dtype, found.shape, found.strides, found.device
+            facts.append(None if x is None else address % _ALIGNMENT)
+            addresses.append(address)
+        if (known := self._known.get(key := tuple(facts))) is None:
             if len(self._known) >= _MOST_RECIPES:
                 self._known.clear()
-            found = self._known[key] = self._make(*tensors, *options), _clashes(tensors)
-        recipe, clashes = found
-        for k, low, high in clashes:
+            recipe = dynamo.untraced(self._make, *tensors, *options)
+            known = self._known[key] = recipe, _clashes(tensors)
+        for k, low, high in known[1]:
             if low < addresses[k] - addresses[0] < high:
-                return recipe, True
-        return recipe, False
+                return known[0], True
+        return known[0], False
 
 
 def _clashes(tensors: Sequence[Dynamic]) -> list[tuple[int, int, int]]:

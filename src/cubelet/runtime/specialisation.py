@@ -17,6 +17,7 @@ from cubelet.ir import ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind
 from cubelet.ir.fragments import STORE_WINDOW
 from cubelet.ir.nodes import Effect, Function, Grid, Param, Value, const
+from cubelet.ir.tiles import STORE_TILE
 from cubelet.ir.types import Space
 from cubelet.lang import dtypes, frontend
 from cubelet.lang.dependencies import Dependencies
@@ -290,6 +291,6 @@ def _written(function: Function) -> set[Value]:
     return {
         op.operands[0]
         for op in function.body.walk()
-        if op.kind in (ops.STORE, STORE_WINDOW)
+        if op.kind in (ops.STORE, STORE_WINDOW, STORE_TILE)
         or (op.kind is ops.ATOMIC and op.detail(Atomic).kind is not AtomicKind.LOAD)
     }

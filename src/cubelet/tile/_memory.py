@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,6 +64,8 @@ class Window(Tile):
     x: Dynamic
     layout: Dynamic
     turned: bool = False
+    # Whether a matrix is stored in it with `store_async`.
+    asynchronous: bool = False
 
     kind, scope = "window", "cube"
 
@@ -85,7 +88,7 @@ class Window(Tile):
 
     @property
     def T(self) -> Window:
-        return Window(self.x, self.layout, not self.turned)
+        return dataclasses.replace(self, turned=not self.turned)
 
     @func
     def _index(self, pair: Sequence[Dynamic], batch: int = 0) -> tuple[Dynamic, ...]:
@@ -95,7 +98,7 @@ class Window(Tile):
     def part(self, index: Dynamic, shape: Shape) -> Window:
         """The one at `index` in the grid of parts of this shape."""
         start = self._index((index[0] * shape[0], index[1] * shape[1]))
-        return Window(self.x, self.layout.slice(start, self._index(shape, 1)), self.turned)
+        return dataclasses.replace(self, layout=self.layout.slice(start, self._index(shape, 1)))
 
     @func
     def __getitem__(self, index: Dynamic) -> Dynamic:
@@ -116,4 +119,5 @@ class Window(Tile):
 
     @func
     def _write(self, matrix: Matrix) -> None:
-        matrix.store(self.x, self.layout, self._order())
+        store = matrix.store_async if self.asynchronous else matrix.store
+        store(self.x, self.layout, self._order())

@@ -17,6 +17,7 @@ from cubelet.devices.check.shadow import CONFLICTS, Clash, Mode, Shadow
 from cubelet.devices.check.units import Batch
 from cubelet.ir.attributes import Atomic, AtomicKind
 from cubelet.ir.nodes import Lanes, Op, Param, Storage, Value
+from cubelet.ir.tiles import STORE_TILE
 from cubelet.ir.types import Space, Type
 
 _OVERWRITING = (AtomicKind.STORE, AtomicKind.EXCHANGE)
@@ -87,7 +88,8 @@ class Memory:
         """Check and record that `units`, which ascend, access these elements of `memory`."""
         array = self[memory]
         assert array.shadow is not None
-        slots, stamp = array.shadow.slots(elements), self._ordering.stamp(op)
+        lasting = op.kind is STORE_TILE and mode is Mode.WRITE
+        slots, stamp = array.shadow.slots(elements), self._ordering.stamp(op, lasting)
         if array.written is None:
             clash = self._global_clash(array, mode, elements, slots, units)
         else:

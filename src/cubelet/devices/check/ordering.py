@@ -19,6 +19,7 @@ from cubelet.ir.nodes import Lanes, Op
 
 # A stamp is a time, and below it the number of the operation that acted then. 0 is never.
 _SITE_BITS = 24
+_END_OF_TIME = 1 << 62
 
 # For each chain, how many of its releases have been acquired. Never changed once made.
 _Known: TypeAlias = "dict[_Chain, int]"
@@ -76,8 +77,10 @@ class Ordering:
         self._time += 1 << _SITE_BITS
         return self._time
 
-    def stamp(self, op: Op) -> int:
-        return self._tick() + self._sites.setdefault(op, len(self._sites))
+    def stamp(self, op: Op, lasting: bool = False) -> int:
+        """No barrier orders a `lasting` access with what follows it."""
+        time = _END_OF_TIME if lasting else self._tick()
+        return time + self._sites.setdefault(op, len(self._sites))
 
     def operation(self, stamp: int) -> Op:
         return list(self._sites)[stamp % (1 << _SITE_BITS)]

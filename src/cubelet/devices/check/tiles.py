@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,18 @@ from cubelet.devices.check.units import Batch
 from cubelet.ir import products
 from cubelet.ir.nodes import Evaluation, Lanes, Op, Storage, Value
 from cubelet.ir.products import GROUP_PLANES, STRIP, GroupProduct, Source
-from cubelet.ir.tiles import TileCopy
+from cubelet.ir.tiles import CHUNK_BYTES, TileCopy
+
+
+class _Request(NamedTuple):
+    """One plane's, to the copy engine. `far` is the tensor's element for each of `near[inside]`."""
+
+    cube: int
+    plane: int
+    unit: int
+    far: Lanes
+    near: Lanes
+    inside: Lanes
 
 
 class Tiles:
@@ -75,27 +87,44 @@ class Tiles:
             signals.land(*place)
         return [np.full((1, 1, 1), not came)]
 
-    def copy(self, op: Op, active: Lanes) -> list[Lanes]:
-        how, (tensor, tiles, _, row) = op.detail(TileCopy), op.operands[:4]
-        source, target, signals = self._memory[tensor], self._memory[tiles], self._signals[row]
+    def _requests(self, op: Op, active: Lanes) -> Iterator[_Request]:
+        how, (tensor, tiles) = op.detail(TileCopy), (self._memory[v] for v in op.operands[:2])
         line, at = np.indices((how.arrangement.lines, how.arrangement.length)).reshape(2, -1)
-        numbers = [self._of_planes(value) for value in (op.operands[2], *op.operands[4:])]
+        numbers = [self._of_planes(v) for v in (op.operands[2], *op.operands[-3 * how.rank :])]
         for cube, plane in np.argwhere(active[:, :, 0]).tolist():
-            offset, index, *rest = (int(each[cube, plane]) for each in numbers)
+            offset, *rest = (int(each[cube, plane]) for each in numbers)
             sizes, strides, starts = np.reshape(rest, (3, -1, 1))
+            assert starts[0] * how.arrangement.itemsize % CHUNK_BYTES == 0
             places = starts + np.stack([at, line, *[0 * at] * (how.rank - 2)])
             inside = ((places >= 0) & (places < sizes)).all(axis=0)
-            read = (source.base.item() + (places * strides).sum(axis=0))[inside]
-            written = target.base[cube].item() + offset + how.arrangement.offset(line, at)
-            unit = int(self._batch.numbers[cube, plane, 0])
-            if len(read):
-                self._memory.watch(op, Mode.READ, read, np.full(len(read), unit), tensor)
-            self._memory.watch(op, Mode.WRITE, written, np.full(len(written), unit), tiles)
+            far = (tensor.base.item() + (places * strides).sum(axis=0))[inside]
+            near = tiles.base[cube].item() + offset + how.arrangement.offset(line, at)
+            yield _Request(cube, plane, int(self._batch.numbers[cube, plane, 0]), far, near, inside)
+
+    def _watch(self, op: Op, mode: Mode, elements: Lanes, unit: int, memory: Value) -> None:
+        if len(elements):
+            self._memory.watch(op, mode, elements, np.full(len(elements), unit), memory)
+
+    def copy(self, op: Op, active: Lanes) -> list[Lanes]:
+        tensor, tiles, _, row, which = op.operands[:5]
+        source, target, signals = self._memory[tensor], self._memory[tiles], self._signals[row]
+        for cube, plane, unit, read, written, inside in self._requests(op, active):
+            self._watch(op, Mode.READ, read, unit, tensor)
+            self._watch(op, Mode.WRITE, written, unit, tiles)
             assert target.written is not None
             target.data[written], target.written[written] = 0, False
             target.data[written[inside]] = source.data[read]
+            index = int(self._of_planes(which)[cube, plane])
             phase = int(signals.ended(cube, index))
             signals.copies[cube, index].append(Copy(op, unit, phase, target, written))
+        return []
+
+    def store(self, op: Op, active: Lanes) -> list[Lanes]:
+        tensor, tiles = op.operands[:2]
+        for _, _, unit, written, read, _ in self._requests(op, active):
+            self._watch(op, Mode.READ, read, unit, tiles)
+            self._watch(op, Mode.WRITE, written, unit, tensor)
+            self._memory[tensor].data[written] = self._memory[tiles].data[read]
         return []
 
     def multiply(self, op: Op, active: Lanes) -> list[Lanes]:

@@ -41,7 +41,9 @@ class Program:
         self.shape = struct.pack("<6I4x", 1, 1, self.threads, 1, 1, self.shared_bytes)
         entry, maps, cubin = artifact.code.split(b"\0", 2)
         self.maps = from_bytes(maps)
-        self._completed = functools.lru_cache(_MOST_REMEMBERED * bool(self.maps))(self._complete)
+        self._pointers = functools.lru_cache(_MOST_REMEMBERED)(
+            lambda p: Pointers(self._complete(p))
+        )
         with self._context:
             module = take("load a kernel", cu.cuModuleLoadData(cubin))
             self.function = int(take("find a kernel", cu.cuModuleGetFunction(module, entry)))
@@ -83,6 +85,12 @@ class Program:
         with self.traffic.ordered(Party.of(uses)) as queue:
             self._submit(parts, queue)
 
+    def launch_mapped(self, packed: bytes, cubes: int, stream: int) -> int:
+        """One grid, on a stream that needs no ordering. Gives the driver's status."""
+        config = CONFIG.pack(cubes, self.shape, stream)
+        status: int = self._launch(config, self._pointer, self._pointers(packed), None)
+        return status
+
     def header(self, faults: Faults, part: int = 0) -> bytes:
         return _pack_header(*self._addresses, faults.number, part)
 
@@ -92,7 +100,7 @@ class Program:
         """The arguments and the cubes of each grid that makes up a launch."""
         cubes = self.tiling.cubes(extents) if self.tiling else count
         for part, first in enumerate(range(0, cubes, PART_CUBES)):
-            packed = self._completed(self.header(faults, part) + arguments)
+            packed = self._complete(self.header(faults, part) + arguments)
             yield packed, min(cubes - first, PART_CUBES)
 
     def _complete(self, packed: bytes) -> bytes:

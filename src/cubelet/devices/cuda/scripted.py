@@ -23,11 +23,6 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
     # A forked child cannot read the record. The general path explains either.
     faulted = memoryview(record.words).cast("B").cast("I")
     script.require(f"not {name(driver.forked)}", f"not {name(faulted)}[0]")
-    if program.maps:
-        script.pack(launch.packer, launch.values)
-        call = f"{name(program.launch)}(packed, extents, count, {name(faults)}, {launch.uses})"
-        script.actions.append(call)
-        return
     untold = _choose_queue(script, program.traffic, launch)
 
     def in_order(values: Sequence[float], extents: tuple[int, ...], count: int, uses: Uses) -> bool:
@@ -46,6 +41,11 @@ def write_launch(script: Script, program: Program, launch: ScriptedLaunch) -> No
         script.call_unless_in("told", launch.storages[tensor], name(tell_torch), tensor, "queue")
 
     header = program.header(faults)
+    if program.maps:
+        script.pack(launch.packer, launch.values)
+        call = f"{name(program.launch_mapped)}({name(header)} + packed, count, stream)"
+        script.actions.append(f"if {call}: return {otherwise}")
+        return
     format = f"{CONFIG.format}{len(header)}s{launch.packer.format[1:]}"
     padding = CONFIG.size + program.argument_bytes - struct.calcsize(format)
     fields: list[Field] = [_cubes(script, program), program.shape, "stream", header, *launch.values]

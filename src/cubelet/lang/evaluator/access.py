@@ -58,10 +58,15 @@ _INSTEAD = {
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
+def _has_fields(value: Dynamic) -> bool:
+    """Whether it is a struct or a named tuple, whose class is inlined wherever it comes from."""
+    return is_struct(value) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
 def method(frame: Frame, value: Dynamic, name: str) -> Dynamic:
     """A special method that a struct or a user's class defines in Python, bound; else None."""
     cls = type(value)
-    if not is_struct(value) and (
+    if not _has_fields(value) and (
         cls in _PLAIN or isinstance(value, Runtime) or is_sealed(cls.__module__)
     ):
         return None
@@ -92,7 +97,7 @@ def attribute(frame: Frame, holder: Dynamic, name: str) -> Dynamic:
             member = getattr(owner, name, None)
         getter = member.fget if isinstance(member, property) else None
         getter = member.func if isinstance(member, functools.cached_property) else getter
-        if getter is not None and (is_struct(instance) or not is_sealed(owner.__module__)):
+        if getter is not None and (_has_fields(instance) or not is_sealed(owner.__module__)):
             dependencies.attribute(owner, name)
             return calls.call(frame, getter, [instance], {})
         if hasattr(owner, "__getattr__"):

@@ -15,7 +15,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.ops._attention import decoding, online, plans
 from cubelet.ops._attention.problem import Problem
 from cubelet.ops._packing import contiguous_axis, packed
-from cubelet.ops._recipes import Recipes
+from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
 from cubelet.ops._results import (
     as_kind_of,
     copy,
@@ -23,24 +23,17 @@ from cubelet.ops._results import (
     require_output,
     require_tensor,
 )
-from cubelet.runtime.kernel import Launch, kernel
+from cubelet.runtime.kernel import Launch
 from cubelet.runtime.placement import place
 from cubelet.runtime.shapes import Planes
 from cubelet.runtime.tensors import TensorArgument
-from cubelet.runtime.tracebacks import entry_point
 
 _LARGEST_HEAD = 256
 _TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _ALIGNMENTS = ("top-left", "bottom-right")
-# The hardware's own exponential is far closer than a narrow result can show.
-_KERNELS = {
-    (decodes, narrow): kernel(function, checked=False, fast_math=narrow)
-    for decodes, function in ((False, online.attend), (True, decoding.decode))
-    for narrow in (False, True)
-}
 
 
-@entry_point
+@quick_entry_point
 def scaled_dot_product_attention(
     query: Dynamic,
     key: Dynamic,
@@ -114,10 +107,12 @@ def _recipe(
         _check_mask(each, (*shape[:-1], k.shape[-2]))
     others += [] if out is None else [require_output(out, shape, q.dtype)]
     device, (*batch, length, _) = place([q, k, v, *others]), shape
-    plan = plans.choose(length, q.shape[-1], v.shape[-1], q.dtype, device)
+    plan = plans.choose(length, k.shape[-2], q.shape[-1], v.shape[-1], q.dtype, device)
     blocks = math.prod(batch) * -(-length // plan.queries)
     groups = plans.groups(plan, max(blocks, 1), k.shape[-2], device) if plan.decodes else 1
-    chosen = _KERNELS[plan.decodes, dtypes.is_narrow(q.dtype)]
+    # The hardware's own exponential is far closer than a narrow result can show.
+    rough = dtypes.is_narrow(q.dtype)
+    chosen = kernel_for(decoding.decode if plan.decodes else online.attend, plan, rough)
     launch = None if 0 in shape else chosen[blocks * groups, Planes(plan.planes + plan.producers)]
     fed = not plan.decodes and device.matrix_scope(q.dtype) in ("group", "cube")
     packs = [

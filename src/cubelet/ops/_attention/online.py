@@ -28,19 +28,15 @@ class _Feed:
     pipe: Dynamic
 
     @func
-    def _start(self, step: Dynamic) -> tuple[Dynamic, ...]:
-        return *self.batch, self.first + step * self.shape[0], 0
-
-    @func
     def fetch(self, step: Dynamic) -> None:
         if self.pipe is not None:
-            self.pipe.fill(step, self._start(step))
+            self.pipe.fill(step, (*self.batch, self.first + step * self.shape[0], 0))
 
     @func
-    def take(self, step: Dynamic, inside: bool = False) -> Dynamic:
+    def take(self, step: Dynamic, row: Dynamic, boundary: Dynamic = 0) -> Dynamic:
         if self.pipe is not None:
             return tile.Shared(self.pipe.wait(step)[0])
-        return window(self.x, self._start(step), self.shape, "undefined" if inside else 0)
+        return window(self.x, (*self.batch, row, 0), self.shape, boundary)
 
     @func
     def release(self, step: Dynamic) -> None:
@@ -56,7 +52,7 @@ def attend(problem: Problem, plan: Comptime[Plan]) -> None:
     # The last queries may see the most keys, so they start first.
     batch, top = unravel(matrix, batches), (blocks - 1 - block) * plan.queries
     steps = ceil_div(problem.seen_by(top + plan.queries - 1), plan.keys)
-    whole_steps = problem.seen_by(top) // plan.keys if problem.plain else 0
+    whole_steps = problem.seen_by(top) // plan.keys
 
     def feed(x: Dynamic, first: Dynamic, shape: tuple[int, int], stages: int) -> _Feed:
         pipe = None
@@ -72,28 +68,28 @@ def attend(problem: Problem, plan: Comptime[Plan]) -> None:
     def full(columns: int, value: float = 0) -> Dynamic:
         return tile.Fragment.full((plan.queries, columns), value, problem.sums, "group")
 
-    def advance(state: Dynamic, own: Dynamic, step: Dynamic, edge: bool) -> Dynamic:
-        inside = plan.fills_heads and not edge
+    def advance(state: Dynamic, own: Dynamic, step: Dynamic) -> Dynamic:
+        new, boundary = step * plan.keys, "undefined" if plan.steps_back else 0
+        start = min(new, problem.key.shape[-2] - plan.keys) if plan.steps_back else new
         if not plan.producers:
             keys.fetch(step)
             values.fetch(step)
-        scores = tile.mma(own, keys.take(step, inside).T, full(plan.keys))
+        scores = tile.mma(own, keys.take(step, start, boundary).T, full(plan.keys))
         keys.release(step)
-        if edge:
-            scores = problem.masked(scores, batch, top, step * plan.keys)
+        if not problem.plain or step >= whole_steps:
+            scores = problem.masked(scores, batch, top, start)
+            if plan.steps_back:
+                scores = tile.mask(scores, lambda _, j: j >= new - start)
         weights, state = state.step(scores, problem.late_scale)
-        state = state.add(weights.cast(problem.value.dtype), values.take(step, inside))
+        state = state.add(weights.cast(problem.value.dtype), values.take(step, start, boundary))
         values.release(step)
         return state
 
     def consume() -> None:
         state = tile.Softmax(full(1, -math.inf), full(1), full(plan.width))
-        own = state.values.operand(queries.take(0), "a")
-        if problem.plain:
-            for step in range(whole_steps):
-                state = advance(state, own, step, False)
-        for step in range(whole_steps, steps):
-            state = advance(state, own, step, True)
+        own = state.values.operand(queries.take(0, top), "a")
+        for step in range(steps):
+            state = advance(state, own, step)
         state.result().store(window(problem.out, (*batch, top, 0), (plan.queries, plan.width)))
 
     def produce() -> None:

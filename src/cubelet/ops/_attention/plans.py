@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ class Plan:
     producers: int = 0
     # The neighbouring elements that a lane reads, in decoding.
     run: int = 1
+    # Whether the last step starts early, so as to end with the keys, and needs no test of an edge.
+    steps_back: bool = False
 
     @property
     def decodes(self) -> bool:
@@ -45,13 +48,19 @@ def _padded(size: int, unit: int) -> int:
     return max(-(-size // unit), 1) * unit
 
 
-def choose(queries: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
-    """For this many queries to a head."""
+def choose(queries: int, keys: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
+    """For this many queries and keys to a head."""
     few = 1 if queries <= _MOST_DECODED else 64 if queries <= 64 else 128
-    return _choose(few, depth, width, dtype, device)
+    plan = _choose(few, depth, width, dtype, device)
+    steps_back = plan.fills_heads and not (plan.stages or plan.decodes) and keys >= plan.keys
+    return _same(dataclasses.replace(plan, steps_back=steps_back))
 
 
 @functools.cache
+def _same(plan: Plan) -> Plan:
+    return plan
+
+
 def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
     def heads(unit: int) -> tuple[int, int, bool]:
         padded = _padded(depth, unit), _padded(width, unit)

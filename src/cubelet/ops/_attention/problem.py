@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cubelet import tile
 from cubelet.lang import dtypes
@@ -14,8 +14,7 @@ from cubelet.ops._windows import broadcast
 _LOG2_E = math.log2(math.e)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """Query i sees the keys up to i + `diagonal`, unless that is None."""
 
     query: Tensor

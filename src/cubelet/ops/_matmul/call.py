@@ -17,7 +17,7 @@ from cubelet.ops._matmul import partitioned, plans, thin, whole
 from cubelet.ops._matmul.plans import Plan, Problem
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
 from cubelet.ops._packing import contiguous_axis, packed
-from cubelet.ops._recipes import Recipes
+from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
 from cubelet.ops._results import (
     as_kind_of,
     copy,
@@ -30,11 +30,10 @@ from cubelet.runtime.kernel import Launch
 from cubelet.runtime.placement import place
 from cubelet.runtime.shapes import Planes
 from cubelet.runtime.tensors import TensorArgument, as_tensor
-from cubelet.runtime.tracebacks import entry_point
 from cubelet.runtime.tuning.regions import leaves
 from cubelet.runtime.tuning.tuned import autotune
 
-_KERNELS = {
+_SCHEDULES = {
     "specialised": whole.specialised,
     "direct": whole.direct,
     "pipelined": partitioned.pipelined,
@@ -48,7 +47,7 @@ _MOST_CHOICES = 6
 _PLAIN = Epilogue(None, ())
 
 
-@entry_point
+@quick_entry_point
 def matmul(
     x1: Dynamic,
     x2: Dynamic,
@@ -89,7 +88,6 @@ class _Recipe:
     left: Callable[[Dynamic], Dynamic] | None
     right: Callable[[Dynamic], Dynamic] | None
     turned: bool
-    flipped: bool
 
 
 def _multiply(
@@ -105,10 +103,10 @@ def _multiply(
         a, b = how.left(x1) if how.left else x1, how.right(x2) if how.right else x2
         if how.plan.splits:
             sums = empty_like(like, (how.parts, *how.shape), how.plan.sums)
-            how.launch(Product(a, b, sums, how.turned, how.flipped, _PLAIN), how.plan)
+            how.launch(Product(a, b, sums, how.turned, how.plan.flipped, _PLAIN), how.plan)
             add_parts.over(how.shape)(sums, result, epilogue)
         else:
-            how.launch(Product(a, b, result, how.turned, how.flipped, epilogue), how.plan)
+            how.launch(Product(a, b, result, how.turned, how.plan.flipped, epilogue), how.plan)
     return as_kind_of(x1, result) if out is None else copy(result, out) if covered else out
 
 
@@ -125,20 +123,20 @@ def _recipe(out: Dynamic, x1: Dynamic, x2: Dynamic, wanted: DType | None, choice
     stored = targets[0].dtype if targets else wanted or dtype
     if dtype.is_float and not stored.is_float:
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
-    device, flipped = place([*targets, a, b]), plans.is_thin(columns) and columns < rows
-    wide, deep = (a, -1) if flipped else (b, max(-2, -len(b.shape)))
-    few, many = (max(size, 1) for size in ((columns, rows) if flipped else (rows, columns)))
-    deep_lines = abs(wide.strides[deep]) <= min(map(abs, wide.strides[-2:])) or many == 1
+    device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
+    deep_a, deep_b = (_has_deep_lines(x, deep) for x, deep in sides)
+    suits = all(len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides)
+    count, m, n = (max(size, 1) for size in (math.prod(batch), rows, columns))
     sums = dtypes.widened(dtype)
-    problem = Problem(max(math.prod(batch), 1), few, many, a.shape[-1], dtype, sums, deep_lines)
+    problem = Problem(count, m, n, a.shape[-1], dtype, sums, (deep_a, deep_b), suits)
     plan, parts = (found := plans.choices(problem, device))[min(choice, len(found) - 1)]
-    flipped &= plan.schedule in ("thin", "interleaved")
-    tiles = (plan.columns, plan.rows) if flipped else (plan.rows, plan.columns)
-    tasks = parts * math.prod(batch) * -(-rows // tiles[0]) * -(-columns // tiles[1])
+    tasks = parts * problem.tiles(plan)
     cubes = min(tasks, plans.processors(device)) if plan.producers else tasks
-    launch = _KERNELS[plan.schedule][cubes, Planes(plan.planes + plan.producers)] if tasks else None
-    (left, _), (right, turned) = _operand(a, dtype, plan, -1), _operand(b, dtype, plan, -2)
-    return _Recipe(shape, stored, launch, plan, parts, left, right, turned, flipped)
+    launch = kernel_for(_SCHEDULES[plan.schedule], plan)[
+        cubes, Planes(plan.planes + plan.producers)
+    ]
+    (left, _), (right, turned) = (_operand(x, dtype, plan, deep) for x, deep in sides)
+    return _Recipe(shape, stored, None if 0 in shape else launch, plan, parts, left, right, turned)
 
 
 _RECIPES = Recipes(_recipe)
@@ -175,16 +173,31 @@ def _promoted(a: DType, b: DType) -> DType:
         raise LaunchError(error.message, "convert the operands first") from None
 
 
+def _has_deep_lines(x: TensorArgument, deep: int) -> bool:
+    if len(x.shape) == 1 or x.shape[-3 - deep] == 1:
+        return True
+    return abs(x.strides[deep]) <= abs(x.strides[-3 - deep])
+
+
+def _as_it_is(x: TensorArgument, dtype: DType, deep: int) -> bool:
+    """Whether Hopper can take it. Its tensor cores read only 16 bits across their lines."""
+    return x.dtype is dtype and contiguous_axis(x) in ((-1, -2) if dtype.itemsize == 2 else (deep,))
+
+
 def _operand(
     x: TensorArgument, dtype: DType, plan: Plan, deep: int
 ) -> tuple[Callable[[Dynamic], Dynamic] | None, bool]:
     """What makes the operand suit the plan, and whether it transposes. `deep` is summed over."""
     if len(shape := x.shape) == 1:
         return None if x.dtype is dtype else lambda v: copy(v, empty_like(v, shape, dtype)), False
-    fed, axis = plan.schedule in ("specialised", "direct") and 0 not in shape, contiguous_axis(x)
-    # Hopper's tensor cores read only 16-bit operands across their lines.
-    crosses = plan.schedule != "specialised" or dtype.itemsize == 2
-    if x.dtype is dtype and (not fed or axis == deep or (axis is not None and crosses)):
+    if plan.schedule == "specialised" and 0 not in shape:
+        suits, turned = _as_it_is(x, dtype, deep), dtype.itemsize != 2 and deep == -2
+    else:
+        fed = plan.schedule == "direct" and 0 not in shape
+        suits, turned = x.dtype is dtype and not (fed and contiguous_axis(x) is None), False
+    tile = (plan.rows, plan.depth) if deep == -1 else (plan.depth, plan.columns)
+    rows, columns = tile if plan.pads else (1, 1)
+    if suits and not (shape[-2] % rows or shape[-1] % columns):
         return None, False
-    turned = fed and not crosses and deep == -2
-    return functools.partial(packed, shape=shape, dtype=dtype, turned=turned), turned
+    pack = functools.partial(packed, shape=shape, dtype=dtype, turned=turned, tile=(rows, columns))
+    return pack, turned

@@ -13,7 +13,6 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
-from cubelet.runtime.kernel import kernel
 from cubelet.std.matrices.pipelines import pipeline
 
 
@@ -53,7 +52,7 @@ def _finish(product: Product, plan: Plan, task: Dynamic, sums: Dynamic) -> None:
     sums.each(lambda one, target: product.finish(task, one, target), targets)
 
 
-@kernel(checked=False)
+@func
 def pipelined(product: Product, plan: Comptime[Plan]) -> None:
     """A cube for each task. All its planes copy the tiles, a few steps before they multiply."""
     pipe, task = pipeline(plan.stages, *product.sources(plan)), product.task(plan, CUBE_POS)
@@ -68,7 +67,7 @@ def pipelined(product: Product, plan: Comptime[Plan]) -> None:
     _finish(product, plan, task, sums)
 
 
-@kernel(checked=False)
+@func
 def blocked(product: Product, plan: Comptime[Plan]) -> None:
     """For SIMD planes, which take turns at a block of `b` while it is in the cache.
 

@@ -13,9 +13,13 @@ from cubelet.lang.dtypes import DType
 _STRIP, _CHUNK_BYTES = 16, 16
 # Left for barriers, and for what the compiler itself puts in shared memory.
 _SPARE_BYTES = 1 << 10
+# What `store_async` takes for each plane.
+_STORE_BYTES = 4 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
 _MOST_THIN_ROWS = 4
+# With every size at least this, a copy of the operands costs less than testing their edges.
+_WORTH_PADDING = 2048
 # Assumed of a GPU whose driver does not say.
 _PROCESSORS = 64
 
@@ -48,13 +52,20 @@ class Plan:
     # The neighbouring elements that a lane reads, in a thin schedule.
     run: int = 1
     splits: bool = False
+    # Whether it makes the transpose of the result, from those of the operands.
+    flipped: bool = False
+    # Whether the operands are padded to whole tiles, since any test of an edge slows the driver.
+    pads: bool = False
     # The rows of tiles in a band.
     band: int = 16
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`deep_lines` says whether the right-hand operand is contiguous along the depth."""
+    """`deep_lines` says, of each operand, whether it is contiguous along the depth.
+
+    With `suits_engines`, Hopper can take both as they are.
+    """
 
     batches: int
     rows: int
@@ -62,14 +73,12 @@ class Problem:
     depth: int
     dtype: DType
     sums: DType
-    deep_lines: bool
+    deep_lines: tuple[bool, bool]
+    suits_engines: bool
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return self.batches * -(-self.rows // rows) * -(-self.columns // columns)
-
-
-def is_thin(rows: int) -> bool:
-    return rows <= _MOST_THIN_ROWS
+    def tiles(self, plan: Plan) -> int:
+        rows, columns = (self.columns, self.rows) if plan.flipped else (self.rows, self.columns)
+        return self.batches * -(-rows // plan.rows) * -(-columns // plan.columns)
 
 
 def processors(device: Device) -> int:
@@ -82,8 +91,10 @@ def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
     family = {"group": _specialised, "cube": _direct, "plane": _by_planes, None: _by_units}[scope]
     plans = list((_blocked if device.is_simd else family)(problem, device))
     plans.sort(key=lambda plan: _cost(problem, device, plan))
-    if is_thin(problem.rows):
-        plans.insert(0, _thin(problem, device))
+    if min(problem.rows, problem.columns) <= _MOST_THIN_ROWS:
+        # The copy engine keeps memory busy without a split of the depth, and so in one launch.
+        streams = scope == "group" and problem.suits_engines
+        plans.insert(streams, _thin(problem, device))
     return [_split(problem, device, plan) for plan in plans]
 
 
@@ -92,7 +103,7 @@ def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
     # It takes several thin cubes to keep enough loads in flight.
     wanted = processors(device) * (4 if thin and not device.is_simd else 1)
     steps = -(-problem.depth // (plan.depth * (plan.planes if thin else 1)))
-    parts = max(min(wanted // problem.tiles(plan.rows, plan.columns), steps // _FEWEST_STEPS), 1)
+    parts = max(min(wanted // problem.tiles(plan), steps // _FEWEST_STEPS), 1)
     return _same(dataclasses.replace(plan, splits=parts > 1)), parts
 
 
@@ -104,33 +115,44 @@ def _same(plan: Plan) -> Plan:
 
 def _cost(problem: Problem, device: Device, plan: Plan) -> float:
     """In proportion to the time: a small tile waits for operands, and a large one idles more."""
-    waves = -(-problem.tiles(plan.rows, plan.columns) // processors(device))
+    waves = -(-problem.tiles(plan) // processors(device))
     area, edges = plan.rows * plan.columns, plan.rows + plan.columns
     if device.is_simd:
         return waves * (area + 16 * plan.columns + 4 * plan.rows)
     return waves * (max(area, 85 * edges) if plan.producers else area + 48 * edges)
 
 
-def _room(problem: Problem, device: Device, rows: int, columns: int, depth: int) -> int:
+def _room(
+    problem: Problem, device: Device, rows: int, columns: int, depth: int, spare: int = 0
+) -> int:
     """How many stages fit, with each line padded."""
     size = problem.dtype.itemsize
     padding = 0 if device.has_roles else (max(rows, depth) + max(columns, depth)) * _CHUNK_BYTES
-    return (device.max_shared_bytes - _SPARE_BYTES) // ((rows + columns) * depth * size + padding)
+    free = device.max_shared_bytes - _SPARE_BYTES - spare
+    return free // ((rows + columns) * depth * size + padding)
 
 
 def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
     dtype = problem.dtype
     # Products of 8-bit floats are added afresh at each step, which takes more registers.
     widest = 192 if dtype.is_float and dtype.itemsize == 1 else 256
-    for rows, columns in (128, widest), (128, 128), (64, widest), (64, 128), (64, 64):
-        depth = 128 // dtype.itemsize
-        stages = min(_room(problem, device, rows, columns, depth), 12)
-        yield Plan("specialised", rows, columns, depth, problem.sums, rows // _STRIP, stages, 4)
+    line, few = 128 // dtype.itemsize, -(-min(problem.rows, problem.columns) // _STRIP) * _STRIP
+    shapes = [(128, widest), (128, 128), (64, widest), (64, 128), (64, 64)]
+    for rows, columns in [*shapes, *[(64, few)] * (few < 64)]:
+        # Those, and narrow tiles, need longer steps to cover the wait at the end of each.
+        depth = line * (2 if columns == 192 or columns < 64 else 1)
+        stages = _room(problem, device, rows, columns, depth, rows // _STRIP * _STORE_BYTES)
+        plan = Plan("specialised", rows, columns, depth, problem.sums, rows // _STRIP, producers=4)
+        flipped = columns < 64 and problem.rows < problem.columns
+        yield dataclasses.replace(plan, stages=min(stages, 12), flipped=flipped)
 
 
 def _direct(problem: Problem, device: Device) -> Iterator[Plan]:
-    for rows, columns, planes in (128, 256, 8), (128, 128, 8), (64, 64, 4):
-        yield Plan("direct", rows, columns, 64, problem.sums, planes)
+    sizes = problem.rows, problem.columns, problem.depth
+    for *tile, planes in (128, 256, 64, 8), (128, 128, 64, 8), (64, 64, 64, 4):
+        whole = not any(size % side for size, side in zip(sizes, tile, strict=True))
+        pads = whole or min(sizes) >= _WORTH_PADDING
+        yield Plan("direct", tile[0], tile[1], tile[2], problem.sums, planes, pads=pads)
 
 
 def _pipelined(
@@ -152,8 +174,9 @@ def _by_planes(problem: Problem, device: Device) -> Iterator[Plan]:
 
 
 def _by_units(problem: Problem, device: Device) -> Iterator[Plan]:
+    depth = 32 if device.has_roles else 16
     for tiles in [(4, 2), (2, 2), (1, 1)][problem.sums.itemsize > 4 :]:
-        yield from _pipelined(problem, device, Share(True, (4, 4, 4), tiles), (8, 16), 16)
+        yield from _pipelined(problem, device, Share(True, (4, 4, 4), tiles), (8, 16), depth)
 
 
 def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
@@ -165,14 +188,12 @@ def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
 
 
 def _thin(problem: Problem, device: Device) -> Plan:
-    lanes, rows = device.plane_dim, problem.rows
+    lanes, flipped = device.plane_dim, problem.columns < problem.rows
+    rows, sums = min(problem.rows, problem.columns), problem.sums
     run = 1 if device.is_simd else min(_CHUNK_BYTES // problem.dtype.itemsize, 8)
     planes = 1 if device.is_simd else max(min(256, device.max_cube_dim) // max(lanes, 32), 1)
-    if problem.deep_lines:
-        return Plan("interleaved", rows, 4, lanes * run, problem.sums, planes, run=run)
+    if problem.deep_lines[not flipped]:
+        return Plan("interleaved", rows, 4, lanes * run, sums, planes, run=run, flipped=flipped)
     columns = lanes * (8 if device.is_simd else run)
-    while (
-        planes * (rows * columns * problem.sums.itemsize) > device.max_shared_bytes and planes > 1
-    ):
-        planes //= 2
-    return Plan("thin", rows, columns, 4, problem.sums, planes, run=run)
+    planes = max(min(planes, device.max_shared_bytes // (rows * columns * sums.itemsize)), 1)
+    return Plan("thin", rows, columns, 4, sums, planes, run=run, flipped=flipped)

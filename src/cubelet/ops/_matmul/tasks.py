@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
@@ -40,8 +41,7 @@ class Task:
     steps: Dynamic
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """`a`, `b` and `out` are the tensors as batches of matrices, so that `out = a @ b`.
 
     With `turned`, `x2` holds the transposes of its matrices. With `flipped`, `out` is the transpose

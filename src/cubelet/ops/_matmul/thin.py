@@ -15,7 +15,6 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
-from cubelet.runtime.kernel import kernel
 from cubelet.std.matrices.tiles import shared_tile
 
 
@@ -28,7 +27,7 @@ def _zeros(plan: Plan) -> Dynamic:
     return tile.PlaneVector.full(shape, 0, plan.sums, 1, plan.run)
 
 
-@kernel(checked=False)
+@func
 def thin(product: Product, plan: Comptime[Plan]) -> None:
     """The planes of a cube take turns along the depth, and their sums are added in order."""
     task, sums = product.task(plan, CUBE_POS), _zeros(plan)

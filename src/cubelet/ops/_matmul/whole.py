@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from cubelet import tile
 from cubelet.lang.annotations import Comptime
 from cubelet.lang.source import func
@@ -12,7 +14,6 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
-from cubelet.runtime.kernel import kernel
 from cubelet.std.matrices.groups import roles
 from cubelet.std.matrices.pipelines import pipeline
 
@@ -22,7 +23,7 @@ def _zeros(plan: Plan) -> Dynamic:
     return tile.Fragment.full((plan.rows, plan.columns), 0, plan.sums, "group")
 
 
-@kernel(checked=False)
+@func
 def specialised(product: Product, plan: Comptime[Plan]) -> None:
     """Each cube takes many tasks. One role copies, and starts the next while one is written."""
     sources, count = product.sources(plan), product.task_count(plan)
@@ -45,18 +46,17 @@ def specialised(product: Product, plan: Comptime[Plan]) -> None:
                 sums = tile.mma(left, right, sums)
                 pipe.release(step)
             done += task.steps
-            product.finish(task, sums, product.target(plan, task))
+            target = dataclasses.replace(product.target(plan, task), asynchronous=True)
+            product.finish(task, sums, target)
 
     roles((plan.planes, consume), (plan.producers, produce))
 
 
-@kernel(checked=False)
+@func
 def direct(product: Product, plan: Comptime[Plan]) -> None:
-    """For a driver that stages a cube's operands itself, and is slowed by any test of an edge."""
+    """For a driver that stages a cube's operands itself."""
     task, sums = product.task(plan, CUBE_POS), _zeros(plan)
-    whole = product.whole_steps(plan, task)
-    for step in range(whole):
-        sums = tile.mma(*product.windows(plan, task, step, "undefined"), sums)
-    for step in range(whole, task.steps):
-        sums = tile.mma(*product.windows(plan, task, step), sums)
+    for step in range(task.steps):
+        windows = product.windows(plan, task, step, "undefined" if plan.pads else 0)
+        sums = tile.mma(*windows, sums)
     product.finish(task, sums, product.target(plan, task))

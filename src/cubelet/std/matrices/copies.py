@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cubelet.errors import CompileError
 from cubelet.ir import ops
-from cubelet.ir.nodes import TRUE, Value
+from cubelet.ir.nodes import TRUE, Value, integer
 from cubelet.ir.tiles import CHUNK_BYTES, COPY_TILE, Group, TileCopy
 from cubelet.lang.trace import Dynamic, current, emit, intrinsic
 from cubelet.lang.values.runtime import describe
@@ -49,13 +49,43 @@ def engine_axes(window: Window, tile: SharedTile) -> list[int] | None:
     return order if unit and view.whole.suits_engines() else None
 
 
-def by_engine(window: Window, tile: SharedTile, order: Sequence[int], signal: list[Value]) -> None:
-    """For one plane to run."""
+def _multiple(value: Value, depth: int = 16) -> int:
+    """A number that is plainly a factor of it."""
+    if depth and (terms := value.made_by(ops.ADD) or value.made_by(ops.SUB)):
+        return math.gcd(*(_multiple(term, depth - 1) for term in terms))
+    if depth and (factors := value.made_by(ops.MUL)):
+        return math.prod(_multiple(factor, depth - 1) for factor in factors)
+    return 1 if (number := integer(value)) is None else number
+
+
+def starts_on_a_chunk(window: Window, axis: int) -> Value:
+    """The copy engine needs that along its lines."""
+    start, each = window.offsets[axis].value, CHUNK_BYTES // window.view.dtype.itemsize
+    if _multiple(start) % each == 0:
+        return TRUE
+    return emit(ops.EQ, emit(ops.AND, start, Index(each - 1).value), Index().value)
+
+
+def engine_operands(
+    window: Window, tile: SharedTile, order: Sequence[int], signal: Sequence[Value] = ()
+) -> tuple[list[Value], TileCopy]:
     parts = window.shape, window.strides, window.offsets
     numbers = [part[axis].value for part in parts for axis in order]
     places = [window.view.memory, tile._memory.storage, Index.of(tile._base).value, *signal]
-    how = TileCopy(tile._form.arrangement, len(order))
-    current().builder.emit(COPY_TILE, [*places, *numbers], (), how)
+    return [*places, *numbers], TileCopy(tile._form.arrangement, len(order))
+
+
+def by_engine(window: Window, tile: SharedTile, order: Sequence[int], signal: list[Value]) -> bool:
+    """For one plane to run. Gives whether that plane may have had to write the tile itself."""
+    builder, aligned = current().builder, starts_on_a_chunk(window, order[0])
+    operands, how = engine_operands(window, tile, order, signal)
+
+    def by_the_plane() -> list[Value]:
+        by_units(window, tile, None)
+        return []
+
+    builder.branch(aligned, lambda: builder.emit(COPY_TILE, operands, (), how), by_the_plane)
+    return aligned is not TRUE
 
 
 def on_first_plane(group: Group, run: Callable[[], object]) -> None:

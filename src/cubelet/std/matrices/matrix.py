@@ -21,6 +21,7 @@ from cubelet.std.matrices.indices import Index, sharing
 from cubelet.std.matrices.layouts import matrix_shape, window_on
 from cubelet.std.matrices.moving import combined, holding_of, moved
 from cubelet.std.matrices.spread import Spread
+from cubelet.std.matrices.stores import store_async
 from cubelet.std.matrices.tiles import SharedTile, pair_of_sizes
 from cubelet.std.matrices.windows import Placing, Window
 
@@ -151,16 +152,35 @@ class Matrix(Collective):
     @intrinsic
     def store(self, out: Dynamic, window: Dynamic = None, permute: Dynamic = None) -> None:
         """Write it to a window on a tensor, or to a shared tile, as `load` would read it."""
-        if not isinstance(out, SharedTile | TensorValue):
-            raise CompileError(f"a matrix is stored in a tensor or a tile, not {describe(out)}")
-        dtype = out.dtype
-        holding, parts = self._converted(lambda value: _as_stored(value, dtype), dtype)._held()
         if isinstance(out, SharedTile):
-            tile = _whole_tile(out, window, self.shape, permute)
+            (holding, parts), tile = self._as(out), _whole_tile(out, window, self.shape, permute)
             _meet_at(holding, tile, "storing a matrix")
             return holding.write(parts, tile)
-        target, order, _ = _source(out, window, self.shape, permute)
-        holding.store(parts, target, _placing(holding, target, order, "storing"))
+        holding, parts, target, place = self._towards(out, window, permute)
+        holding.store(parts, target, place)
+
+    @intrinsic
+    def store_async(self, out: Dynamic, window: Dynamic = None, permute: Dynamic = None) -> None:
+        """A `store` to a tensor that ends only with the launch, which must not touch it again.
+
+        Where there is a copy engine it is quicker, and takes 4 KiB of shared memory for each plane.
+        """
+        store_async(*self._towards(out, window, permute))
+
+    def _as(self, out: SharedTile | TensorValue) -> Held:
+        dtype = out.dtype
+        return self._converted(lambda value: _as_stored(value, dtype), dtype)._held()
+
+    def _towards(
+        self, out: Dynamic, window: Dynamic, permute: Dynamic
+    ) -> tuple[Holding, Parts, Window, Placing]:
+        if not isinstance(out, TensorValue):
+            raise CompileError(f"a matrix cannot be stored in {describe(out)}")
+        (holding, parts), (target, order, _) = (
+            self._as(out),
+            _source(out, window, self.shape, permute),
+        )
+        return holding, parts, target, _placing(holding, target, order, "storing")
 
     @intrinsic
     def cast(self, dtype: Dynamic, saturate: bool = False) -> Matrix:

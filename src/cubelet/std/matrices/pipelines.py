@@ -78,15 +78,13 @@ class Pipeline:
             ]
             manual = [(window, tile) for window, tile, order in moves if order is None]
 
-            def start_engine() -> None:
-                for window, tile, order in moves:
-                    if order is not None:
-                        copies.by_engine(window, tile, order, signal)
+            def start_engine() -> bool:
+                taken = [(window, tile, order) for window, tile, order in moves if order]
+                return sum(copies.by_engine(*move, signal) for move in taken) > 0
 
             def alone() -> None:
                 self._free._wait(slot, phase + -1)
-                start_engine()
-                self._full._arrive(slot, wrote=False)
+                self._full._arrive(slot, wrote=start_engine())
 
             if not manual:
                 return copies.on_first_plane(group, alone)

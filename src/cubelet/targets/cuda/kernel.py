@@ -7,7 +7,7 @@ from cubelet.ir import ops
 from cubelet.ir.attributes import Position
 from cubelet.ir.nodes import Function, Op, Param
 from cubelet.ir.products import GROUP_PRODUCT
-from cubelet.ir.tiles import COPY_TILE, IN_ROLE, Group
+from cubelet.ir.tiles import COPY_TILE, IN_ROLE, STORE_TILE, Group
 from cubelet.ir.types import I32
 from cubelet.targets.cuda import arithmetic, header
 from cubelet.targets.cuda.memory import Memory, stored
@@ -29,7 +29,7 @@ _POSITIONS: dict[object, str] = {
 }
 
 
-_COLLECTIVE = (IN_ROLE, GROUP_PRODUCT, COPY_TILE)
+_COLLECTIVE = (IN_ROLE, GROUP_PRODUCT, COPY_TILE, STORE_TILE)
 _ROUGH_EXP2 = f"""\
 {INLINE} f32 rough_exp2(f32 a) {{
     f32 r;
@@ -88,13 +88,14 @@ class KernelWriter:
         members = {param: values.names.fresh(param.name) for param in function.params}
         values.texts.update({param: f"in.{name}" for param, name in members.items()})
         bounds = f"__launch_bounds__({function.grid.units}{', 1' * bool(values.openings)})"
-        copies = any(op.kind is COPY_TILE for op in function.body.walk())
+        copies = any(op.kind in (COPY_TILE, STORE_TILE) for op in function.body.walk())
         arguments = f"const {'__grid_constant__ ' * copies}Arguments in"
         with values.braces(f'extern "C" __global__ void {bounds} {self.entry}({arguments})'):
             self.memory.declare(function, values[header.TABLES])
             if self._collective:
                 self._plane = values.define("plane", I32, f"__shfl_sync(~0u, {self._plane}, 0)")
             values.block(function.body)
+            self.tiles.finish()
         self._check_arguments()
         fields = "".join(f"    {_declaration(param)} {name};\n" for param, name in members.items())
         fields += f"    TensorMap maps[{len(self.tiles.maps)}];\n" * copies

@@ -6,10 +6,12 @@ whose units write a tile that a product reads, each barrier and arrival starts w
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from cubelet.ir import ops
 from cubelet.ir.nodes import Function, Op, Operation, Param, Value, integer
 from cubelet.ir.products import GROUP_PRODUCT
-from cubelet.ir.tiles import ARRIVE, COPY_TILE, RESET, WAIT, TileCopy
+from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, RESET, STORE_TILE, WAIT, TileCopy
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda.planes import LANE
 from cubelet.targets.cuda.profile import Profile
@@ -66,6 +68,23 @@ def _copy_function(rank: int) -> str:
     )
 
 
+def _store_function(rank: int) -> str:
+    axes = range(rank)
+    return (
+        f"{INLINE} void store_box(const void* tile, const TensorMap& map"
+        f"{''.join(f', i32 at{k}' for k in axes)}) {{\n"
+        f'    asm volatile("cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"\n'
+        f'        " [%1, {{{", ".join(f"%{2 + k}" for k in axes)}}}], [%0];"\n'
+        '        :: "r"(in_shared(tile)), "l"(&map)'
+        + "".join(f', "r"(at{k})' for k in axes)
+        + ' : "memory");\n}'
+    )
+
+
+def _bulk(instruction: str) -> str:
+    return f'asm volatile("cp.async.bulk.{instruction};" ::: "memory");'
+
+
 class Tiles:
     def __init__(self, values: Values, function: Function, profile: Profile) -> None:
         self.values, self.profile = values, profile
@@ -75,12 +94,24 @@ class Tiles:
         everything = list(function.body.walk())
         read = {v for op in everything if op.kind is GROUP_PRODUCT for v in op.operands[:3]}
         stores = (op for op in everything if op.kind is ops.STORE)
-        self._fences = any(
-            op.operands[0].made_by(ops.WORDS) or op.operands[0] in read for op in stores
-        ) and bool(read)
+        written = {(op.operands[0].made_by(ops.WORDS) or op.operands)[0] for op in stores}
+        self._fences = not read.isdisjoint(written)
+        self._stores = any(op.kind is STORE_TILE for op in everything)
 
     def spellings(self) -> dict[Operation, Spelling]:
-        return {RESET: self._reset, ARRIVE: self._arrive, WAIT: self._wait, COPY_TILE: self._copy}
+        return {
+            RESET: self._reset,
+            ARRIVE: self._arrive,
+            WAIT: self._wait,
+            COPY_TILE: self._copy,
+            STORE_TILE: self._store,
+            DRAIN: self._drain,
+        }
+
+    def finish(self) -> None:
+        """A cube's shared memory must outlast the stores that read it."""
+        if self._stores:
+            self.values.line(_bulk("wait_group 0"))
 
     def publish(self) -> None:
         if self._fences:
@@ -113,32 +144,45 @@ class Tiles:
         assert known is not None
         return known
 
+    def _boxes(self, op: Op, tile: str, numbers: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """For each request: its part of the tile with the map, and where it starts."""
+        how = op.detail(TileCopy)
+        layout, rank = how.arrangement, how.rank
+        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if layout.lines % n == 0)
+        address, *known = map(self._number, (op.operands[0], *op.operands[-3 * rank : -rank]))
+        sizes, strides = tuple(known[:rank]), tuple(known[rank + 1 :])
+        box = layout.panel, lines, *[1] * (rank - 2)
+        described = TensorMap(address, self._index.size, layout.itemsize, sizes, strides, box)
+        number = self.maps.setdefault(described, len(self.maps))
+        for at in range(0, layout.length, layout.panel):
+            for line in range(0, layout.lines, lines):
+                starts = map(self._start, numbers[-rank:], (at, line, *[0] * (rank - 2)))
+                yield f"{tile} + {layout.offset(line, at)}, in.maps[{number}]", ", ".join(starts)
+
     def _copy(
         self, op: Op, _: str, tiles: str, offset: str, signals: str, index: str, *rest: str
     ) -> list[str]:
-        values, how = self.values, op.detail(TileCopy)
-        layout, rank = how.arrangement, how.rank
-        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if layout.lines % n == 0)
-        address, *numbers = map(self._number, (op.operands[0], *op.operands[5 : 5 + 2 * rank]))
-        box = layout.panel, lines, *[1] * (rank - 2)
-        described = TensorMap(
-            address,
-            self._index.size,
-            layout.itemsize,
-            tuple(numbers[:rank]),
-            tuple(numbers[rank + 1 :]),
-            box,
-        )
-        number, signal = self.maps.setdefault(described, len(self.maps)), f"{signals} + {index}"
-        values.require(_ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(rank))
+        values, how, signal = self.values, op.detail(TileCopy), f"{signals} + {index}"
+        values.require(_ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(how.rank))
         with values.braces("if (elected())"):
-            values.line(f"expect({signal}, {layout.count * layout.itemsize});")
-            for at in range(0, layout.length, layout.panel):
-                for line in range(0, layout.lines, lines):
-                    shifts = at, line, *[0] * (rank - 2)
-                    starts = ", ".join(map(self._start, rest[2 * rank :], shifts))
-                    tile = f"{tiles} + {offset} + {layout.offset(line, at)}"
-                    values.line(f"copy_box({tile}, in.maps[{number}], {signal}, {starts});")
+            values.line(f"expect({signal}, {how.arrangement.count * how.arrangement.itemsize});")
+            for box, starts in self._boxes(op, f"{tiles} + {offset}", rest):
+                values.line(f"copy_box({box}, {signal}, {starts});")
+        return []
+
+    def _store(self, op: Op, _: str, tiles: str, offset: str, *rest: str) -> list[str]:
+        values = self.values
+        values.require(_ADDRESS, _ELECT, _MAP, _store_function(op.detail(TileCopy).rank))
+        values.line(_FENCE)
+        values.line("__syncwarp();")
+        with values.braces("if (elected())"):
+            for box, starts in self._boxes(op, f"{tiles} + {offset}", rest):
+                values.line(f"store_box({box}, {starts});")
+            values.line(_bulk("commit_group"))
+        return []
+
+    def _drain(self, op: Op) -> list[str]:
+        self.values.line(_bulk(f"wait_group.read {op.attribute}"))
         return []
 
     def _start(self, start: str, shift: int) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from dataclasses import dataclass
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from cubelet import host
 from cubelet.errors import DeviceError
 from cubelet.ir import ops, types
 from cubelet.ir.products import MatrixHardware
@@ -117,3 +119,11 @@ def host_machine() -> Machine:
         raise DeviceError(f"CUBELET_CPU is {level!r}, but this processor can run only {usable}")
     cpu, needs = _LEVELS[level]
     return Machine(triple, cpu, ",".join(f"+{name}" for name in sorted(needs)))
+
+
+def _free_llvm() -> None:
+    """A thread that was only disposing of an object may have held llvmlite's lock over the fork."""
+    llvm.ffi.lib._lock._lock = threading.RLock()
+
+
+host.after_fork(_free_llvm)
