@@ -9,7 +9,7 @@ from cubelet.ops import scaled_dot_product_attention as attention
 from cubelet.ops._attention import call, plans
 from cubelet.ops._attention.plans import Plan
 
-SCHEDULES = ["specialised", "staged", "direct", "decoding"]
+SCHEDULES = ["specialised", "staged", "direct", "units", "decoding"]
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-6, "float64": 1e-13}
 
 
@@ -20,14 +20,17 @@ def force(device, monkeypatch):
             pytest.skip("this device has no roles")
 
         def choose(_, keys, depth, width, *__):
-            unit = 2 * device.plane_dim if name == "decoding" else 32
+            unit = 2 * device.plane_dim if name == "decoding" else 4 if name == "units" else 32
             heads = [-(-size // unit) * unit for size in (depth, width)]
             heads.append(heads == [depth, width])
             return {
-                "specialised": Plan(64, 32, *heads, 4, 2, 1),
-                "staged": Plan(32, 16, *heads, 2, 1),
-                "direct": Plan(32, 32, *heads, 2, steps_back=heads[2] and keys >= 32),
-                "decoding": Plan(1, 4, *heads, 2, run=2),
+                "specialised": Plan("online", 64, 32, *heads, 4, 2, 1),
+                "staged": Plan("online", 32, 16, *heads, 2, 1),
+                "direct": Plan("online", 32, 32, *heads, 2, steps_back=heads[2] and keys >= 32),
+                "decoding": Plan(name, 1, 4, *heads, 2, run=2),
+                "units": Plan(
+                    name, 2 * device.plane_dim, 16, *heads, 1, steps_back=heads[2] and keys >= 16
+                ),
             }[name]
 
         monkeypatch.setattr(plans, "choose", choose)

@@ -27,7 +27,7 @@ def small_plan(name, device):
         "units": Plan(
             "pipelined", 8, 2 * lanes, 16, cb.f32, 2, 2, share=Share(True, (2, 1, 4), (2, 2))
         ),
-        "blocked": Plan(name, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (3, 1, 1), (1, 2))),
+        "blocked": Plan(name, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (1, 1, 1), (3, 2))),
         "thin": Plan(name, 2, 2 * lanes, 4, cb.f32, 2, run=2),
         "interleaved": Plan(name, 2, 4, 2 * lanes, cb.f32, 2, run=2),
     }[name]

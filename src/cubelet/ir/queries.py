@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 from cubelet.ir import ops
 from cubelet.ir.attributes import Position, Scope
-from cubelet.ir.nodes import Effect, Function, Op, Value
+from cubelet.ir.nodes import Effect, Function, Op, Value, integer
 from cubelet.ir.tiles import IN_ROLE, MEET, Group
+
+# The reach of the constant in an instruction's address.
+_NEAR = 1 << 20
 
 
 def controls(op: Op) -> Sequence[Value]:
@@ -60,3 +63,13 @@ def uses_planes(function: Function) -> bool:
         op.kind.effects & (Effect.CONVERGENT | Effect.BARRIER) or op.attribute is Position.LANE
         for op in function.body.walk()
     )
+
+
+def split_offset(offset: Value) -> tuple[Value, int]:
+    """An access's offset, less a constant that can fold into the instruction; and that constant.
+
+    A valid offset cannot wrap, so it makes no difference when the constant is added.
+    """
+    parts = offset.made_by(ops.ADD)
+    beyond = integer(parts[1]) if parts else None
+    return (parts[0], beyond) if beyond and abs(beyond) < _NEAR else (offset, 0)

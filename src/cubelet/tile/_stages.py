@@ -53,14 +53,14 @@ class UnitPartitioner:
 class Stage(Tile):
     """A shared tile or a window, cut into tiles of `tile_shape`, with `tiles` in each partition.
 
-    A partition's tiles lie together in memory. With `dealt` they are dealt out in turn instead, so
+    A partition's tiles lie together in memory. Along a `dealt` axis they are dealt out in turn, so
     that neighbouring units read neighbouring memory.
     """
 
     area: Dynamic
     tile_shape: Shape
     tiles: Shape = (1, 1)
-    dealt: bool = False
+    dealt: tuple[bool, bool] = (False, False)
 
     kind, scope = "stage", "cube"
 
@@ -83,7 +83,7 @@ class Stage(Tile):
 
     @func
     def _slot(self, axis: int, partition: Dynamic, k: Dynamic) -> Dynamic:
-        if self.dealt:
+        if self.dealt[axis]:
             return k * self._partitions(axis) + partition
         return partition * self.tiles[axis] + k
 
@@ -202,15 +202,19 @@ class Partition(Tile):
 
     @func
     def accumulate(self, a: Dynamic, b: Dynamic) -> Partition:
-        """A column of `a` stays loaded, and each tile of `b` loads while the last is multiplied."""
+        """The shorter side stays loaded, and each tile of the other loads a product ahead."""
         (m, n), like, grid = self.tiles, self[0, 0], [list(row) for row in self.grid]
         fits = (a.tiles[0], a.tiles[1], b.tiles[1]) == (m, b.tiles[0], n)
         require(fits, "{} @ {} + {} tiles do not match", a.tiles, b.tiles, self.tiles)
         for k in unroll(range(a.tiles[1])):
-            lefts = [like.operand(a[i, k], "a") for i in range(m)]
-            rights = Pipelined(2, (like.operand(b[k, 0], "b"),))
-            for j in unroll(range(n)):
-                rights = rights.push(like.operand(b[k, j + 1], "b") if j + 1 < n else like)
-                for i, left in enumerate(lefts):
-                    grid[i][j] = grid[i][j].accumulate(left, rights.loaded[0])
+            lefts, rights = [(a[i, k], "a") for i in range(m)], [(b[k, j], "b") for j in range(n)]
+            short, long = (lefts, rights) if m <= n else (rights, lefts)
+            held = [like.operand(*each) for each in short]
+            moving = Pipelined(2, (like.operand(*long[0]),))
+            for p in unroll(range(len(long))):
+                moving = moving.push(like.operand(*long[p + 1]) if p + 1 < len(long) else like)
+                for q, still in enumerate(held):
+                    i, j = (q, p) if m <= n else (p, q)
+                    pair = (still, moving.loaded[0])[:: 1 if m <= n else -1]
+                    grid[i][j] = grid[i][j].accumulate(*pair)
         return Partition(tuple(map(tuple, grid)), self.scope)

@@ -12,7 +12,7 @@ from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._attention import decoding, online, plans
+from cubelet.ops._attention import decoding, online, plans, units
 from cubelet.ops._attention.problem import Problem
 from cubelet.ops._packing import contiguous_axis, packed
 from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
@@ -31,6 +31,7 @@ from cubelet.runtime.tensors import TensorArgument
 _LARGEST_HEAD = 256
 _TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _ALIGNMENTS = ("top-left", "bottom-right")
+_SCHEDULES = {"online": online.attend, "units": units.attend, "decoding": decoding.decode}
 
 
 @quick_entry_point
@@ -112,7 +113,7 @@ def _recipe(
     groups = plans.groups(plan, max(blocks, 1), k.shape[-2], device) if plan.decodes else 1
     # The hardware's own exponential is far closer than a narrow result can show.
     rough = dtypes.is_narrow(q.dtype)
-    chosen = kernel_for(decoding.decode if plan.decodes else online.attend, plan, rough)
+    chosen = kernel_for(_SCHEDULES[plan.schedule], plan, rough)
     launch = None if 0 in shape else chosen[blocks * groups, Planes(plan.planes + plan.producers)]
     fed = not plan.decodes and device.matrix_scope(q.dtype) in ("group", "cube")
     packs = [

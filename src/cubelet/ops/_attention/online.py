@@ -77,9 +77,8 @@ def attend(problem: Problem, plan: Comptime[Plan]) -> None:
         scores = tile.mma(own, keys.take(step, start, boundary).T, full(plan.keys))
         keys.release(step)
         if not problem.plain or step >= whole_steps:
-            scores = problem.masked(scores, batch, top, start)
-            if plan.steps_back:
-                scores = tile.mask(scores, lambda _, j: j >= new - start)
+            done = new - start if plan.steps_back else None
+            scores = problem.masked(scores, batch, top, start, done)
         weights, state = state.step(scores, problem.late_scale)
         state = state.add(weights.cast(problem.value.dtype), values.take(step, start, boundary))
         values.release(step)

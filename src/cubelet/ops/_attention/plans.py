@@ -11,6 +11,8 @@ from cubelet.lang.dtypes import DType
 from cubelet.ops._matmul.plans import processors
 
 _STRIP, _CHUNK_BYTES = 16, 16
+# The columns of each tile that a unit has in registers, in the schedule for SIMD planes.
+SIDE = 4
 # With more queries than this to a head, matrices do better than one plane for each.
 _MOST_DECODED = 2
 # A part of the keys is worth a plane of its own from this many.
@@ -25,6 +27,7 @@ class Plan:
     `stages` nothing is copied.
     """
 
+    schedule: str
     queries: int
     keys: int
     depth: int
@@ -41,7 +44,7 @@ class Plan:
 
     @property
     def decodes(self) -> bool:
-        return self.queries == 1
+        return self.schedule == "decoding"
 
 
 def _padded(size: int, unit: int) -> int:
@@ -50,7 +53,7 @@ def _padded(size: int, unit: int) -> int:
 
 def choose(queries: int, keys: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
     """For this many queries and keys to a head."""
-    few = 1 if queries <= _MOST_DECODED else 64 if queries <= 64 else 128
+    few = 1 if queries <= _MOST_DECODED else 16 if queries <= 16 else 64 if queries <= 64 else 128
     plan = _choose(few, depth, width, dtype, device)
     steps_back = plan.fills_heads and not (plan.stages or plan.decodes) and keys >= plan.keys
     return _same(dataclasses.replace(plan, steps_back=steps_back))
@@ -71,12 +74,18 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         longest = 1 if device.is_simd else _CHUNK_BYTES // dtype.itemsize
         run = max(n for n in (1, 2, 4, 8) if n == 1 or n <= min(longest, min(depth, width) / lanes))
         keys = 8 if max(depth, width) <= 8 * lanes else 2
-        return Plan(1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run)
+        return Plan("decoding", 1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run)
     if scope == "group":
-        return Plan(queries, 128 if small else 64, *heads(32), queries // _STRIP, 2, 4)
+        queries = max(queries, 64)
+        return Plan("online", queries, 128 if small else 64, *heads(32), queries // _STRIP, 2, 4)
     if scope == "cube":
-        return Plan(64, 64 if small else 32, *heads(32), 4)
-    planes, keys = (queries // _STRIP if device.is_simd else 4 if lanes >= 32 else 1), 32
+        rows = max(queries, 64) if small else 64
+        return Plan("online", rows, 64 if small else 32, *heads(32), rows // _STRIP)
+    if device.is_simd:
+        # The sums of a tile take half of the registers. AVX2, with 8 lanes, has 16 and not 32.
+        own = 1 if queries <= 16 else (2 if lanes == 8 else 4) * 4 // max(dtype.itemsize, 4)
+        return Plan("units", own * lanes, 64, *heads(SIDE), 1)
+    planes, keys = 4 if lanes >= 32 else 1, 32
     padded = heads(_STRIP)
 
     def needed() -> int:
@@ -90,7 +99,7 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         planes, keys = (planes // 2, keys) if halve else (planes, _STRIP)
     if needed() > device.max_shared_bytes:
         return _choose(1, depth, width, dtype, device)
-    return Plan(planes * _STRIP, keys, *padded, planes, 1)
+    return Plan("online", planes * _STRIP, keys, *padded, planes, 1)
 
 
 def groups(plan: Plan, queries: int, keys: int, device: Device) -> int:

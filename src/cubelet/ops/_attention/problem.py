@@ -48,9 +48,17 @@ class Problem(NamedTuple):
         return count if self.diagonal is None else max(min(count, query + 1 + self.diagonal), 0)
 
     def masked(
-        self, scores: Dynamic, batch: tuple[Dynamic, ...], top: Dynamic, left: Dynamic
+        self,
+        scores: Dynamic,
+        batch: tuple[Dynamic, ...],
+        top: Dynamic,
+        left: Dynamic,
+        done: Dynamic = None,
     ) -> Dynamic:
-        """A tile of scores, whose first is that of query `top` and key `left`."""
+        """A tile of scores, whose first is that of query `top` and key `left`.
+
+        The first `done` columns repeat keys of the step before.
+        """
         mask = self.mask
 
         def given(i: Dynamic, j: Dynamic) -> Dynamic:
@@ -62,4 +70,6 @@ class Problem(NamedTuple):
             scores = tile.mask(scores, given)
         elif mask is not None:
             scores = scores.map(lambda i, j, score: score + given(i, j))
+        if done is not None:
+            scores = tile.mask(scores, lambda _, j: j >= done)
         return tile.mask(scores, lambda i, j: j < self.seen_by(top + i) - left)

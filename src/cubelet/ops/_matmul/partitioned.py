@@ -13,16 +13,21 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
+from cubelet.ops._windows import window
 from cubelet.std.matrices.pipelines import pipeline
+
+# Steps of the depth that share their addresses.
+_UNROLLED = 4
 
 
 @func
 def _own(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[int, int]) -> Dynamic:
     """This plane's or unit's partition of a shared tile or a window."""
     assert plan.share is not None
-    stage = tile.Stage(area, shape, tiles, dealt=plan.share.by_units)
+    by_units = plan.share.by_units
+    stage = tile.Stage(area, shape, tiles, (by_units and plan.schedule != "blocked", by_units))
     across = plan.columns // (plan.share.tile[1] * plan.share.tiles[1])
-    if plan.share.by_units:
+    if by_units:
         return stage.partition(tile.UnitPartitioner(), 0, PLANE_DIM, across)
     return stage.partition(tile.PlanePartitioner(), PLANE_POS, PLANE_DIM, across)
 
@@ -36,10 +41,10 @@ def _zeros(plan: Plan) -> Dynamic:
 
 
 @func
-def _multiply(plan: Plan, left: Dynamic, right: Dynamic, depth: Dynamic, sums: Dynamic) -> Dynamic:
+def _multiply(plan: Plan, left: Dynamic, right: Dynamic, sums: Dynamic) -> Dynamic:
     assert plan.share is not None
     (rows, columns, deep), (m, n) = plan.share.tile, plan.share.tiles
-    for k in range(depth // deep):
+    for k in range(plan.depth // deep):
         a = _own(left.part((0, k), (plan.rows, deep)), plan, (rows, deep), (m, 1))
         b = _own(right.part((k, 0), (deep, plan.columns)), plan, (deep, columns), (1, n))
         sums = tile.mma(a, b, sums)
@@ -62,7 +67,7 @@ def pipelined(product: Product, plan: Comptime[Plan]) -> None:
             pipe.fill(step + ahead, *product.starts(plan, task, step + ahead))
         if step >= 0:
             left, right = map(tile.Shared, pipe.wait(step))
-            sums = _multiply(plan, left, right, plan.depth, sums)
+            sums = _multiply(plan, left, right, sums)
             pipe.release(step)
     _finish(product, plan, task, sums)
 
@@ -73,12 +78,26 @@ def blocked(product: Product, plan: Comptime[Plan]) -> None:
 
     Each reads its rows of `a` where they are. A row past the end repeats the last, and is dropped.
     """
+    assert plan.share is not None
     task, sums = product.task(plan, CUBE_POS), _zeros(plan)
-    pipe = pipeline(1, product.sources(plan)[1])
+    pipe, (m, n) = pipeline(1, product.sources(plan)[1]), plan.share.tiles
+    rows = [min(task.row + PLANE_POS * m + i, product.a.shape[-2] - 1) for i in range(m)]
+
+    def multiply(sums: Dynamic, step: Dynamic, block: Dynamic, k: Dynamic, deep: int) -> Dynamic:
+        *batch, _, first = product.starts(plan, task, step)[0]
+        lefts = [window(product.a, (*batch, i, first), (1, plan.depth), "undefined") for i in rows]
+        a = [tuple(left.part((0, k * deep + j), (1, 1)) for j in range(deep)) for left in lefts]
+        b = _own(block.part((k, 0), (deep, plan.columns)), plan, (1, 1), (deep, n))
+        return tile.mma(tile.Partition(tuple(a), "unit"), b, sums)
+
     for step in range(task.steps):
         pipe.fill(step, product.starts(plan, task, step)[1])
-        left, right = product.windows(plan, task, step, "edge")[0], tile.Shared(pipe.wait(step)[0])
+        block = tile.Shared(pipe.wait(step)[0])
         depth = min(product.depth - task.depth - step * plan.depth, plan.depth)
-        sums = _multiply(plan, left, right, depth, sums)
+        if task.row + PLANE_POS * m < product.a.shape[-2]:
+            for k in range(depth // _UNROLLED):
+                sums = multiply(sums, step, block, k, _UNROLLED)
+            for k in range(depth - depth % _UNROLLED, depth):
+                sums = multiply(sums, step, block, k, 1)
         pipe.release(step)
     _finish(product, plan, task, sums)

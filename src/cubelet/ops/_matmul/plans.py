@@ -57,7 +57,7 @@ class Plan:
     # Whether the operands are padded to whole tiles, since any test of an edge slows the driver.
     pads: bool = False
     # The rows of tiles in a band.
-    band: int = 16
+    band: int = 8
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,9 @@ def _cost(problem: Problem, device: Device, plan: Plan) -> float:
     waves = -(-problem.tiles(plan) // processors(device))
     area, edges = plan.rows * plan.columns, plan.rows + plan.columns
     if device.is_simd:
-        return waves * (area + 16 * plan.columns + 4 * plan.rows)
+        # Planes past the last row do nothing, and a copy costs as much as some rows more.
+        rows = problem.columns if plan.flipped else problem.rows
+        return waves * (rows / -(-rows // plan.rows) + 16 + plan.planes / 4)
     return waves * (max(area, 85 * edges) if plan.producers else area + 48 * edges)
 
 
@@ -149,7 +151,7 @@ def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
 
 def _direct(problem: Problem, device: Device) -> Iterator[Plan]:
     sizes = problem.rows, problem.columns, problem.depth
-    for *tile, planes in (128, 256, 64, 8), (128, 128, 64, 8), (64, 64, 64, 4):
+    for *tile, planes in (128, 256, 32, 8), (128, 128, 32, 8), (64, 64, 32, 4):
         whole = not any(size % side for size, side in zip(sizes, tile, strict=True))
         pads = whole or min(sizes) >= _WORTH_PADDING
         yield Plan("direct", tile[0], tile[1], tile[2], problem.sums, planes, pads=pads)
@@ -181,10 +183,16 @@ def _by_units(problem: Problem, device: Device) -> Iterator[Plan]:
 
 def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
     """Six rows of sums take three quarters of the registers. AVX2, with 8 lanes, has 16."""
-    across = (2 if device.plane_dim == 8 else 4) * 4 // problem.sums.itemsize
-    share, columns = Share(True, (6, 1, 1), (1, across)), across * device.plane_dim
-    for planes in 43, 22, 11, 3:
-        yield Plan("blocked", 6 * planes, columns, 128, problem.sums, planes, share=share)
+    lanes, most = device.plane_dim, (2 if device.plane_dim == 8 else 4) * 4 // problem.sums.itemsize
+    # Copying a block across its lines is slow, so that is done to the smaller operand.
+    flipped = problem.deep_lines[1] and (
+        not problem.deep_lines[0] or 2 * problem.rows <= problem.columns
+    )
+    across = min(most, -(-(problem.rows if flipped else problem.columns) // lanes))
+    share = Share(True, (1, 1, 1), (6, across))
+    for planes in 32, 64, 8:
+        plan = Plan("blocked", 6 * planes, across * lanes, 256, problem.sums, planes, share=share)
+        yield dataclasses.replace(plan, flipped=flipped)
 
 
 def _thin(problem: Problem, device: Device) -> Plan:

@@ -105,12 +105,11 @@ def by_units(window: Window, tile: SharedTile, group: Group | None) -> None:
     place = window.as_matrix(tile.shape, window.axis_order(None))
     unit = plane_in(group) * trace.grid.plane_dim + lane()
 
-    def move(source: Window, numbers: Sequence[Index]) -> list[Value]:
-        spots = [
-            (n // (length // run), n % (length // run) * run + k)
-            for n in numbers
-            for k in range(run)
-        ]
+    def runs_at(numbers: Sequence[Index]) -> list[tuple[Index, Index]]:
+        each = length // run
+        return [(n // each, n % each * run + k) for n in numbers for k in range(run)]
+
+    def move(source: Window, spots: Sequence[tuple[Index, Index]]) -> list[Value]:
         spots = [(at, line) if by_columns else (line, at) for line, at in spots]
         places: list[Place] = [place.of(*spot) for spot in spots]
         for spot, value in zip(spots, source.load(places), strict=True):
@@ -120,24 +119,36 @@ def by_units(window: Window, tile: SharedTile, group: Group | None) -> None:
     def copy(source: Window) -> list[Value]:
         rounds, rest = divmod(runs, units)
         if source.inside and rounds <= _UNROLLED_ROUNDS:
-            move(source, [unit + turn * units for turn in range(rounds)])
+            move(source, runs_at([unit + turn * units for turn in range(rounds)]))
         else:
             each = math.gcd(rounds, _UNROLLED_ROUNDS) if source.inside else 1
 
             def several(first: Value) -> list[Value]:
                 start = Index(0, first, each * units) + unit
-                return [TRUE, *move(source, [start + k * units for k in range(each)])]
+                return [TRUE, *move(source, runs_at([start + k * units for k in range(each)]))]
 
             bounds = [Index(n * units).value for n in (0, rounds, each)]
             trace.builder.count(bounds, [], several)
         left = emit(ops.LT, unit.value, Index(rest).value)
         return (
-            trace.builder.branch(left, lambda: move(source, [unit + rounds * units]))
+            trace.builder.branch(left, lambda: move(source, runs_at([unit + rounds * units])))
             if rest
             else []
         )
 
-    window.by_cases(copy)
+    def whole_lines(source: Window) -> list[Value]:
+        """SIMD planes run one after another, so each had best finish the memory that it starts."""
+
+        def one(line: Value) -> list[Value]:
+            spots = [(Index(0, line), lane() + at) for at in range(0, length, lanes)]
+            return [TRUE, *move(source, spots)]
+
+        bounds = [plane_in(group).value, Index(lines).value, Index(units // lanes).value]
+        return trace.builder.count(bounds, [], one)
+
+    lanes = trace.grid.plane_dim
+    short = trace.hardware.simd and length in range(lanes, 2 * _UNROLLED_ROUNDS * lanes + 1, lanes)
+    window.by_cases(whole_lines if short else copy)
 
 
 @intrinsic

@@ -11,7 +11,8 @@ import functools
 
 from cubelet.ir import ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
-from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value, integer
+from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value
+from cubelet.ir.queries import split_offset
 from cubelet.ir.types import BOOL, U8, Space, Type
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda.values import Values, held, reinterpret
@@ -28,8 +29,6 @@ _UPDATES = {
     AtomicKind.OR: "atomicOr",
     AtomicKind.XOR: "atomicXor",
 }
-# The reach of the constant in an instruction's address.
-_NEAR = 1 << 20
 _FEWEST_SHARING = 4
 
 
@@ -39,15 +38,8 @@ def stored(type: Type) -> Type:
 
 
 def _split(op: Op) -> tuple[Value, int]:
-    """An access's offset, and a constant beyond it that can fold into the instruction.
-
-    A valid offset cannot wrap, so it makes no difference when the constant is added.
-    """
     memory, offset = op.operands[:2]
-    if memory.memory.space is Space.GLOBAL and (parts := offset.made_by(ops.ADD)):
-        if abs(beyond := integer(parts[1]) or _NEAR) < _NEAR:
-            return parts[0], beyond
-    return offset, 0
+    return split_offset(offset) if memory.memory.space is Space.GLOBAL else (offset, 0)
 
 
 class Memory:

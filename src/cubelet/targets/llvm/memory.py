@@ -5,6 +5,7 @@ from __future__ import annotations
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
 from cubelet.ir.nodes import TRUE, Op, Value
 from cubelet.ir.ops import FAULT_VALUES
+from cubelet.ir.queries import split_offset
 from cubelet.ir.types import BOOL, Space, Type
 from cubelet.targets.llvm.arithmetic import column
 from cubelet.targets.llvm.lanes import Lanes
@@ -53,7 +54,9 @@ class _Access:
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""
-        pointer = self.writer.offset(self.element, self.base, self.lanes.held(self.offset))
+        start, beyond = split_offset(self.offset)
+        pointer = self.writer.offset(self.element, self.base, self.lanes.held(start))
+        more += beyond
         return self.writer.offset(self.element, pointer, number(more)) if more else pointer
 
     def each(self, more: int = 0) -> Operand:

@@ -6,7 +6,7 @@ from cubelet.ir import nodes, ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
 from cubelet.ir.fragments import EACH, GATHER, SCATTER
 from cubelet.ir.nodes import Param, Storage, Value
-from cubelet.ir.queries import is_cube_barrier
+from cubelet.ir.queries import is_cube_barrier, split_offset
 from cubelet.ir.types import Space
 from cubelet.targets.spirv.grammar import (
     Capability,
@@ -22,7 +22,6 @@ from cubelet.targets.spirv.values import Values
 from cubelet.targets.target import ArgumentLayout
 
 _BUFFER = StorageClass.PhysicalStorageBuffer
-_NEAR = 1 << 24
 _NARROW_STORAGE = {1: Capability.StorageBuffer8BitAccess, 2: Capability.StorageBuffer16BitAccess}
 _ACQUIRE = MemorySemantics.Acquire | MemorySemantics.MakeVisible
 _RELEASE = MemorySemantics.Release | MemorySemantics.MakeAvailable
@@ -173,10 +172,8 @@ class Memory:
         values, (memory, offset) = self.values, op.operands[:2]
         if memory not in self._declared:
             address, size = values[memory], memory.memory.element.size
-            # Added last, a constant folds into the instruction. A valid offset cannot wrap.
-            parts = offset.made_by(ops.ADD)
-            split = parts and abs(nodes.integer(parts[1]) or _NEAR) < _NEAR
-            for part in parts if split else [offset]:
+            start, beyond = split_offset(offset)
+            for part in [start, *[nodes.const(offset.type, beyond)] * bool(beyond)]:
                 address = self._advance(address, values[part], offset.type.bits, size)
             return self._at(address, type)
         return self.element(memory, values[offset])
