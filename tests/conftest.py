@@ -1,6 +1,7 @@
 """Set-up shared by every test."""
 
 import atexit
+import collections
 import os
 import shutil
 import tempfile
@@ -64,18 +65,26 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs each case of a `sampled` test on a fixed third of the devices.
+    """`make test` runs a fixed sample of the slower cases. A run that names its devices has all.
 
-    CUDA gets every case, and so does a run that names its devices.
+    Each case of a `sampled` test gets a third of the devices, and CUDA always. Matrices are slow to
+    compile and have twice the devices, so each of their tests gets just a few cases.
     """
+    matrices = collections.defaultdict(list)
     for item in () if os.environ.get("CUBELET_TEST_DEVICES") else items:
-        if item.get_closest_marker("sampled"):
-            name = item.callspec.params["device"]
+        name = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if name and item.path.parent.name == "matrices":
+            if name not in ("cuda", "vulkan-fixed"):
+                matrices[item.function].append(item)
+        elif item.get_closest_marker("sampled"):
             case = item.callspec.id.replace(name, "", 1)
-            turn = zlib.crc32(name.encode()) if name not in DEVICES else DEVICES.index(name)
-            turn += zlib.crc32(case.encode())
+            turn = DEVICES.index(name) + zlib.crc32(case.encode())
             if turn % 3 and name not in ("cubins", "cuda"):
                 item.add_marker(pytest.mark.full)
+    for cases in matrices.values():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        for item in cases[2 + len(cases) // 40 :]:
+            item.add_marker(pytest.mark.full)
 
 
 def opened(name):

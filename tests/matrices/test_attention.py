@@ -60,7 +60,6 @@ def check(found, expected):
     np.testing.assert_allclose(found.astype("f8"), expected, 0, TOLERANCES[found.dtype.name])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("layout", "depth", "width"), [("C", 32, 32), ("F", 19, 24), ("odd", 9, 5)]
 )
@@ -77,7 +76,6 @@ def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layout, de
         assert (whole == -7).all()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_each_schedule_is_causal_with_grouped_heads(force, name):
     force(name)
@@ -93,7 +91,6 @@ def test_each_schedule_is_causal_with_grouped_heads(force, name):
             check(found, exact(q, k.repeat(2, 0), v, hiding(np.tri(queries, keys, diagonal))))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["bool", "bias"])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
@@ -105,7 +102,6 @@ def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
     check(found, exact(q, k, v, hiding(mask) if kind == "bool" else bias, -0.25))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize(
     ("name", "size"), [("f16", 64), ("bf16", 128), ("f32", 40), ("f64", 16), ("f16", 256)]

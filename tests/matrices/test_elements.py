@@ -19,7 +19,6 @@ def run(function, scope, planes, x=X, shape=X.shape, dtype="f4", role="acc"):
     return out
 
 
-@pytest.mark.sampled
 @SCOPES
 @pytest.mark.parametrize("role", ["a", "b", "acc"])
 def test_a_softmax_of_each_row(device, scope, planes, role):
@@ -32,14 +31,12 @@ def test_a_softmax_of_each_row(device, scope, planes, role):
     np.testing.assert_allclose(found, expected / expected.sum(1, keepdims=True), 1e-5)
 
 
-@pytest.mark.sampled
 @SCOPES
 def test_arithmetic_with_numbers_and_matrices(device, scope, planes):
     found = run(lambda m: 2 - cb.maximum(-m, 0.5) * abs(m) + 4 / (m * m + 1), scope, planes)
     np.testing.assert_allclose(found, 2 - np.maximum(-X, 0.5) * abs(X) + 4 / (X * X + 1), atol=2e-6)
 
 
-@pytest.mark.sampled
 @SCOPES
 @pytest.mark.parametrize("role", ["b", "acc"])
 def test_a_map_has_coordinates_branches_and_other_operands(device, scope, planes, role):
@@ -55,7 +52,6 @@ def test_a_map_has_coordinates_branches_and_other_operands(device, scope, planes
     )
 
 
-@pytest.mark.sampled
 @SCOPES
 def test_a_rows_maximum_keeps_a_nan_and_can_be_stored(device, scope, planes):
     x = X.copy()
@@ -64,14 +60,12 @@ def test_a_rows_maximum_keeps_a_nan_and_can_be_stored(device, scope, planes):
     np.testing.assert_array_equal(found, x.max(1, keepdims=True))
 
 
-@pytest.mark.sampled
 @SCOPES
 def test_narrow_integers_are_summed_in_i32(device, scope, planes):
     x = np.full(X.shape, 200, "u1")
     assert (run(lambda m: m.row_sum(), scope, planes, x, (64, 1), "i4") == 6400).all()
 
 
-@pytest.mark.sampled
 @SCOPES
 @pytest.mark.parametrize("name", ["f16", "bf16", "e4m3", "i8"])
 def test_a_cast_rounds_and_a_role_changes_nothing(device, scope, planes, name):
@@ -80,7 +74,6 @@ def test_a_cast_rounds_and_a_role_changes_nothing(device, scope, planes, name):
     np.testing.assert_array_equal(found, x.astype(dtype.dtype).astype("f4"))
 
 
-@pytest.mark.sampled
 @SCOPES
 def test_a_product_becomes_an_operand(device, scope, planes):
     def twice(m):

@@ -23,7 +23,6 @@ def store_window(x, window, out, permute: cb.Comptime, scope: cb.Comptime):
     cb.Matrix.load(x, shape=(16, 16), scope=scope).store(out, window, permute)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("scope", ["plane", "cube"])
 @pytest.mark.parametrize("case", RECORDED, ids=range(len(RECORDED)))
 def test_a_window_gives_what_tensor_addressing_hardware_gave(device, case, scope):
@@ -43,7 +42,6 @@ def test_a_window_gives_what_tensor_addressing_hardware_gave(device, case, scope
     np.testing.assert_array_equal(out.ravel()[:256], np.array(case["result"], "f4"))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("boundary", MODES)
 @pytest.mark.parametrize("shape", [(5,), (1, 3), (2, 1, 3), (2, 3, 1, 2, 2)], ids=str)
 def test_a_read_is_what_padding_gives(device, shape, boundary):

@@ -54,7 +54,6 @@ def exact(a, b):
     return a.astype("f8") @ b.astype("f8")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("layouts", [("C", "C"), ("F", "F"), ("odd", "odd")], ids="".join)
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layouts):
@@ -75,7 +74,6 @@ def biased(total, index, bias, slope):
     return total * slope + bias[index[-1]] + 1000 * index[0] + index[-2]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("parts", [1, 3])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_each_schedule_with_batches_an_epilogue_and_a_split_depth(force, name, parts):
@@ -88,7 +86,6 @@ def test_each_schedule_with_batches_an_epilogue_and_a_split_depth(force, name, p
     np.testing.assert_array_equal(found, exact(a, b) * 0.5 + bias + 1000 * index[0] + index[-2])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["f16", "bf16", "f32", "f64", "e4m3", "i8", "u8", "i32"])
 def test_the_default_schedule_for_each_type(device, name):
     dtype = getattr(cb, name)
@@ -106,7 +103,6 @@ def test_every_plan_that_the_tuner_may_try(device, dtype, choice):
     np.testing.assert_array_equal(found, exact(a, b))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -125,14 +121,12 @@ def test_vectors_and_thin_matrices_on_either_side(device, shapes):
     np.testing.assert_array_equal(found, expected + sum(np.indices(expected.shape)[-1:]))
 
 
-@pytest.mark.sampled
 def test_sums_are_wide_and_f32_is_not_tf32(device):
     a = np.full((64, 64), 1 + 2**-12, "f4")
     assert (ops.matmul(a, np.eye(64, dtype="f4")) == 1.000244140625).all()
     assert ops.matmul(np.array([300, 300], "f2"), np.array([300, -300], "f2")) == 0
 
 
-@pytest.mark.sampled
 def test_an_infinity_stays_in_its_own_row_and_column(device):
     a, b = np.ones((9, 21), "f2"), np.ones((21, 9), "f2")
     a[-1, -1] = b[-1, -1] = np.inf

@@ -56,14 +56,12 @@ def roles(device):
         pytest.skip("this device has no roles")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("layouts", [("C", "C"), ("F", "F"), ("odd", "C"), ("odd", "odd")], ids=str)
 @pytest.mark.parametrize("stages", [1, 3])
 def test_the_whole_cube_fills_and_reads(device, layouts, stages):
     check_matmul(layouts, stages, 0)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("layouts", [("C", "F"), ("odd", "C")], ids=str)
 @pytest.mark.parametrize(("stages", "producers"), [(1, 1), (2, 4)])
 def test_one_role_fills_and_another_reads(device, roles, layouts, stages, producers):
@@ -109,7 +107,6 @@ def test_a_pipeline_takes_windows_that_start_anywhere(device):
     np.testing.assert_array_equal(out, expected)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "columns"), [("f2", 192), ("f4", 48), ("i1", 16)])
 def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
     @cb.kernel

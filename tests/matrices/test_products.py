@@ -47,7 +47,6 @@ def check(shape, names, scope, planes, orders="--"):
     np.testing.assert_array_equal(c, expected)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", TYPES)
 @pytest.mark.parametrize(
     ("scope", "planes", "shape"), [("plane", 1, (32, 16, 48)), ("cube", 4, (64, 32, 32))]
@@ -56,7 +55,6 @@ def test_each_type(device, name, scope, planes, shape):
     check(shape, (name, name), scope, planes)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "names", [("i8", "u8"), ("e5m2", "e4m3"), ("f16", "bf16"), ("f32", "f16")], ids=str
 )
@@ -67,7 +65,6 @@ def test_mixed_types(device, names, scope, planes, shape):
     check(shape, names, scope, planes)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF", "-C", "C-"])
 @pytest.mark.parametrize(
     ("name", "shape"),
@@ -83,7 +80,6 @@ def test_borrowed_operands_in_either_order(device, name, shape, orders):
     check(shape, (name, name), "cube", 4, orders)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("planes", "shape"),
     [

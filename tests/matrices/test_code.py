@@ -1,0 +1,80 @@
+"""The library's kernels use the instructions that make them fast."""
+
+import numpy as np
+import pytest
+
+import cubelet as cb
+import spirv_tools
+from arrays import aligned
+from cubelet import ops
+from cubelet.devices.device import Device
+from cubelet.runtime import placement
+
+
+class Written(Exception):
+    pass
+
+
+class Profiled(Device):
+    """Chooses as a card would, and raises the code of the first kernel."""
+
+    def __init__(self, profile):
+        super().__init__(profile, profile, placement.target(profile, debug_names=False), None)
+        self.processors = 4
+
+    def sync(self):
+        pass
+
+    def _program(self, function):
+        raise Written(self._target.code(function))
+
+
+def code_of(profile, function, count, dtype):
+    with Profiled(profile), pytest.raises(Written) as caught:
+        x = aligned(np.zeros((256, 128), dtype.dtype))
+        function(*([x, x.T] if count == 2 else [x] * count))
+    (code,) = caught.value.args
+    return code if isinstance(code, str) else spirv_tools.disassemble(code)
+
+
+MATMUL, ATTENTION = (ops.matmul, 2), (ops.scaled_dot_product_attention, 3)
+HOPPER = ["wgmma.mma_async", "cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait"]
+TENSORS = ["LoadTensorNV", "StoreTensorNV", "OpTensorLayoutSliceNV", "OpCooperativeMatrixMulAddKHR"]
+
+
+@pytest.mark.parametrize(
+    ("profile", "operation", "dtype", "wanted"),
+    [
+        ("cuda-sm90", MATMUL, cb.bf16, [*HOPPER, "cp.async.bulk.tensor.2d.global"]),
+        ("cuda-sm90", MATMUL, cb.e4m3, [*HOPPER, "f32.e4m3.e4m3"]),
+        ("cuda-sm90", ATTENTION, cb.f16, [*HOPPER, "setmaxnreg", "ex2.approx"]),
+        ("cuda-sm90", MATMUL, cb.f32, ["cp.async.bulk.tensor", "Pack<f32, 4>"]),
+        ("cuda-sm80", MATMUL, cb.f16, ["mma.sync.aligned.m16n8k16"]),
+        ("cuda-sm80", ATTENTION, cb.bf16, ["mma.sync.aligned.m16n8k16"]),
+        ("vulkan-nvidia", MATMUL, cb.f16, [*TENSORS, "OpCreateTensorViewNV"]),
+        ("vulkan-nvidia", ATTENTION, cb.f16, [*TENSORS, "ReduceNV", "PerElementOpNV"]),
+    ],
+)
+def test_the_hardwares_own_instructions_are_there(profile, operation, dtype, wanted):
+    code = code_of(profile, *operation, dtype)
+    assert [each for each in wanted if each not in code] == []
+
+
+@pytest.mark.parametrize("profile", ["cuda-sm90", "vulkan-nvidia"])
+def test_f32_never_reaches_a_tensor_core(profile):
+    code = code_of(profile, *MATMUL, cb.f32)
+    assert "tf32" not in code and "MulAddKHR" not in code
+
+
+@pytest.mark.parametrize(
+    ("boundary", "mode"), [("undefined", 0), (7, 1), ("edge", 2), ("wrap", 3), ("reflect", 4)]
+)
+@pytest.mark.parametrize("rank", [1, 5])
+def test_each_boundary_is_a_clamp_mode_on_vulkan(boundary, mode, rank):
+    @cb.kernel
+    def load(x, window, out):
+        cb.Matrix.load(x, window, (16, 16)).store(out)
+
+    x, window = aligned(np.zeros((16, 16), "f4")), cb.TensorLayout((4,) * rank, boundary=boundary)
+    code = load[1, 32].compile(x, window, x, target="vulkan-nvidia").code
+    assert f"OpTypeTensorLayoutNV %uint_{rank} %uint_{mode}" in spirv_tools.disassemble(code)
