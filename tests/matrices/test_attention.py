@@ -7,7 +7,7 @@ import cubelet as cb
 from arrays import LAYOUTS, aligned
 from cubelet.ops import scaled_dot_product_attention as attention
 from cubelet.ops._attention import call, plans
-from cubelet.ops._attention.plans import Plan
+from cubelet.ops._attention.plans import Plan, Schedule
 
 SCHEDULES = ["specialised", "staged", "direct", "units", "decoding"]
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-6, "float64": 1e-13}
@@ -24,12 +24,19 @@ def force(device, monkeypatch):
             heads = [-(-size // unit) * unit for size in (depth, width)]
             heads.append(heads == [depth, width])
             return {
-                "specialised": Plan("online", 64, 32, *heads, 4, 2, 1),
-                "staged": Plan("online", 32, 16, *heads, 2, 1),
-                "direct": Plan("online", 32, 32, *heads, 2, steps_back=heads[2] and keys >= 32),
-                "decoding": Plan(name, 1, 4, *heads, 2, run=2),
+                "specialised": Plan(Schedule.ONLINE, 64, 32, *heads, 4, 2, 1),
+                "staged": Plan(Schedule.ONLINE, 32, 16, *heads, 2, 1),
+                "direct": Plan(
+                    Schedule.ONLINE, 32, 32, *heads, 2, steps_back=heads[2] and keys >= 32
+                ),
+                "decoding": Plan(Schedule.DECODING, 1, 4, *heads, 2, run=2),
                 "units": Plan(
-                    name, 2 * device.plane_dim, 16, *heads, 1, steps_back=heads[2] and keys >= 16
+                    Schedule.UNITS,
+                    2 * device.plane_dim,
+                    16,
+                    *heads,
+                    1,
+                    steps_back=heads[2] and keys >= 16,
                 ),
             }[name]
 
@@ -109,6 +116,18 @@ def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
 def test_the_default_schedule_for_each_type_and_head_size(device, name, size, queries):
     q, k, v = (normal(2, n, size, dtype=getattr(cb, name).dtype) for n in (queries, 150, 150))
     check(attention(q, k, v[:, ::-1]), exact(q, k, v[:, ::-1]))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_huge_finite_bias_hides_whole_steps_or_a_whole_row(force, name):
+    force(name)
+    q, k, v, bias = normal(4, 32), normal(75, 32), normal(75, 32)[::-1], np.zeros((4, 75), "f4")
+    bias[:, :70] = np.array([[-1e9], [-1e10], [-1e30], [0]])
+    bias[3] = np.finfo("f4").min
+    check(
+        attention(q, k, v, bias),
+        exact(q, k, v, np.where(bias[:, -1:], 0, bias), np.array([[32**-0.5]] * 3 + [[0]])),
+    )
 
 
 def test_a_query_that_sees_no_key_gives_zeros():

@@ -98,6 +98,32 @@ def test_a_store_never_leaves_the_tensor(device):
     assert not whole[100:].any()
 
 
+@pytest.mark.parametrize("sizes", [(4, 4), (1, 1), (0, 16)])
+def test_a_store_to_a_window_of_the_wrong_size_stays_in_the_tensor(device, sizes):
+    whole, window = np.zeros(400, "f4"), cb.TensorLayout((4, 4)).slice((0, 0), sizes)
+
+    @cb.kernel
+    def fill(out, window):
+        cb.Matrix.full((16, 16), 1, cb.f32).store(out, out.layout().slice((0, 0), window.sizes))
+
+    with pytest.raises(cb.KernelFault, match="cannot be a matrix"):
+        fill[1, cb.planes(1)](whole[:16].reshape(4, 4), window)
+    assert not whole[16:].any()
+
+
+def test_a_wide_index_is_not_cut_short(device):
+    @cb.kernel
+    def look(x, at, out, boundary: cb.Comptime):
+        out[cb.ABSOLUTE_POS] = x.layout(boundary).read(x, (at[cb.ABSOLUTE_POS],))
+
+    x, at, out = np.arange(5, dtype="i4"), np.array([2**32 + 3, 3 - 2**32, 3]), np.zeros(3, "i4")
+    for boundary, expected in (-1, [-1, -1, 3]), ("edge", [4, 0, 3]):
+        look.over(3)(x, at, out, boundary)
+        assert out.tolist() == expected
+    with pytest.raises(cb.KernelFault, match="does not fit"):
+        look.over(3)(x, at, out, "wrap")
+
+
 def test_a_window_of_the_wrong_size_is_a_fault(device):
     x, window = np.ones((16, 16), "f4"), cb.TensorLayout((16, 16)).slice((0, 0), (8, 16))
     with pytest.raises(cb.KernelFault, match="window of 128 elements"):

@@ -9,7 +9,7 @@ import cubelet as cb
 from arrays import LAYOUTS, aligned
 from cubelet import ops
 from cubelet.ops._matmul import call, plans
-from cubelet.ops._matmul.plans import Plan, Share
+from cubelet.ops._matmul.plans import Plan, Schedule, Share
 
 SCHEDULES = ["specialised", "direct", "padded", "planes", "units", "blocked", "thin", "interleaved"]
 
@@ -18,18 +18,20 @@ def small_plan(name, device):
     """The schedule with tiles that suit any device, and that a small product has several of."""
     lanes = device.plane_dim
     return {
-        "specialised": Plan(name, 64, 32, 32, cb.f32, 4, 2, 1),
-        "direct": Plan(name, 32, 32, 32, cb.f32, 2),
-        "padded": Plan("direct", 32, 32, 32, cb.f32, 2, pads=True),
+        "specialised": Plan(Schedule.SPECIALISED, 64, 32, 32, cb.f32, 4, 2, 1),
+        "direct": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2),
+        "padded": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2, pads=True),
         "planes": Plan(
-            "pipelined", 32, 32, 32, cb.f32, 2, 2, share=Share(False, (16,) * 3, (1, 2))
+            Schedule.PIPELINED, 32, 32, 32, cb.f32, 2, 2, share=Share(False, (16,) * 3, (1, 2))
         ),
         "units": Plan(
-            "pipelined", 8, 2 * lanes, 16, cb.f32, 2, 2, share=Share(True, (2, 1, 4), (2, 2))
+            Schedule.PIPELINED, 8, 2 * lanes, 16, cb.f32, 2, 2, share=Share(True, (2, 1, 4), (2, 2))
         ),
-        "blocked": Plan(name, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (1, 1, 1), (3, 2))),
-        "thin": Plan(name, 2, 2 * lanes, 4, cb.f32, 2, run=2),
-        "interleaved": Plan(name, 2, 4, 2 * lanes, cb.f32, 2, run=2),
+        "blocked": Plan(
+            Schedule.BLOCKED, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (1, 1, 1), (3, 2))
+        ),
+        "thin": Plan(Schedule.THIN, 2, 2 * lanes, 4, cb.f32, 2, run=2),
+        "interleaved": Plan(Schedule.INTERLEAVED, 2, 4, 2 * lanes, cb.f32, 2, run=2),
     }[name]
 
 
@@ -143,11 +145,28 @@ def test_the_result_may_be_an_operand_or_an_epilogues_argument():
     np.testing.assert_array_equal(a, exact(b, b) + apart.T)
 
 
+def test_an_operand_that_repeats_one_matrix(device):
+    a, b = whole_numbers(3, 20, 30), np.broadcast_to(whole_numbers(30, 9), (3, 30, 9))
+    np.testing.assert_array_equal(ops.matmul(a, b), exact(a, b))
+
+
 def test_operands_of_different_types_promote():
     a, b = whole_numbers(9, 21, dtype="i1"), whole_numbers(21, 9, dtype="f4") / 4
     found = ops.matmul(a, b)
     assert found.dtype == "f4"
     np.testing.assert_array_equal(found, exact(a, b))
+
+
+@pytest.mark.parametrize("depth", [20, 5000])
+def test_an_epilogue_gets_the_sums_type_and_gives_the_results(device, depth):
+    a, b = whole_numbers(8, depth, dtype="i1"), whole_numbers(depth, 9, dtype="i1")
+    halves = ops.matmul(a, b, dtype=cb.f32, epilogue=lambda v, _: (v >> 1) + 0.25)
+    np.testing.assert_array_equal(halves, exact(a, b) // 2 + 0.25)
+    a, b = a.astype("f2"), b.astype("f2")
+    clipped = ops.matmul(a, b, dtype=cb.i8, epilogue=lambda v, _: cb.i8(v))
+    np.testing.assert_array_equal(clipped, exact(a, b).clip(-128, 127))
+    with pytest.raises(cb.CompileError, match="gives a float"):
+        ops.matmul(a, b, dtype=cb.i8, epilogue=lambda v, _: v)
 
 
 def test_an_epilogue_is_checked():

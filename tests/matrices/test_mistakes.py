@@ -43,6 +43,7 @@ def source(x):
             lambda x: square().store(x, x.layout().slice((cb.UNIT_POS, 0), (16, 16))),
             "the same for every unit",
         ),
+        (lambda x: square().map(lambda i, j, v: cb.plane_sum(v)), "cannot work with other units"),
         (lambda x: square(24), "multiples of 16"),
         (lambda x: cb.mma(square(16, "a"), square(32, "b"), square()), "do not match"),
         (lambda x: cb.mma(square(), square(role="b"), square()), "role 'a' here"),

@@ -123,6 +123,21 @@ def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
         np.testing.assert_array_equal(out, expected[..., 16 : 37 + columns])
 
 
+def test_a_pipeline_made_in_a_loop_copies_what_the_kernel_has_stored(device):
+    @cb.kernel
+    def double(x, rounds):
+        for _ in range(rounds):
+            pipe = cb.pipeline(1, (x, x.layout().slice((0, 0), (32, 32))))
+            cb.sync_cube()
+            pipe.fill(0, (0, 0))
+            (2 * cb.Matrix.load(pipe.wait(0)[0].T, scope="cube")).store(x)
+
+    x = aligned(np.arange(1024, dtype="f4").reshape(32, 32))
+    expected = 32 * x.T
+    double[1, cb.planes(2)](x, 5)
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_roles_take_turns_through_barriers_and_meet_again(device, roles):
     @cb.kernel
     def relay(out, rounds):

@@ -67,6 +67,37 @@ def test_a_unit_gets_its_own_partition_of_its_planes(device):
     np.testing.assert_array_equal(out, np.arange(out.size // 2).reshape(-1, 2).repeat(2, 0))
 
 
+def test_a_stage_is_filled_by_a_casting_copy_and_a_partition_has_row_operations(device):
+    @cb.kernel
+    def centre(x, out):
+        stage = tile.Stage(tile.Shared(cb.shared_tile((4, 6), cb.f16)), (2, 2), (2, 3))
+        slots = stage.copy(whole(x, (4, 6))).partition(tile.UnitPartitioner(), 0, cb.PLANE_DIM, 1)
+        own = tile.Partition.of(tile.Registers.full((2, 2), 0, cb.f32), (2, 3)).copy(slots)
+        own = tile.mask(own, lambda i, j: j != i, 0)
+        own = own.map(lambda i, j, v, top, total: v + top - total, own.row_max(), own.row_sum())
+        if cb.UNIT_POS == 0:
+            own.store(
+                tile.Stage(whole(out, (4, 6)), (2, 2), (2, 3)).partition(
+                    tile.UnitPartitioner(), 0, 1, 1
+                )
+            )
+
+    x, out = numbered(4, 6) / 3, np.zeros((4, 6), "f4")
+    centre[1, 5](x, out)
+    kept = x.astype("f2") * (1 - np.eye(4, 6))
+    np.testing.assert_allclose(out, kept + kept.max(1)[:, None] - kept.sum(1)[:, None], 1e-6)
+
+
+def test_a_partition_outside_its_stage_is_a_fault(device):
+    @cb.kernel
+    def reach(x, which):
+        own = tile.Stage(whole(x, (2, 2)), (1, 1)).partition(tile.PlanePartitioner(), which, 1, 2)
+        own[0, 0][0, 0] = 1
+
+    with pytest.raises(cb.KernelFault, match="no such part"):
+        reach[1, 1](np.zeros((9, 9), "f4"), 5)
+
+
 KINDS = {
     "fragment": tile.Fragment.full,
     "registers": tile.Registers.full,
@@ -105,16 +136,16 @@ def test_an_online_softmax_in_steps_is_the_whole_one(device, kind):
         assert state.top.kind == "row-wise"
         for k in range(3):
             weights, state = state.step(
-                like.copy(whole(scores, like.shape).part((0, k), like.shape)), 1.5
+                like.copy(whole(scores, (side, 3 * side)).part((0, k), like.shape)), 1.5
             )
-            state = state.add(weights, whole(values, like.shape).part((k, 0), like.shape))
+            state = state.add(weights, whole(values, (3 * side, side)).part((k, 0), like.shape))
         if kind == "fragment" or cb.UNIT_POS == 0:
             state.result().store(whole(out, like.shape))
 
     scores, values = (np.sin(numbered(*shape)) for shape in ((side, 3 * side), (3 * side, side)))
     scores[1, :side], out = -np.inf, np.zeros((side, side), "f4")
     average[1, cb.planes(1)](scores, values, out)
-    weights = 2 ** (1.5 * scores.astype("f8"))
+    weights = np.exp(1.5 * scores.astype("f8"))
     np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) @ values, atol=1e-6)
 
 
@@ -173,6 +204,7 @@ def fragment():
         (lambda: tile.mma(registers(), registers(), fragment()), "'whitebox'.*'register'"),
         (lambda: registers().copy(fragment()), "copy into.*'register' from.*'whitebox'"),
         (lambda: fragment().store(registers()), "store of.*'whitebox' into.*'register'"),
+        (lambda: fragment().store(tile.Shared(cb.shared_tile((8, 32), cb.f32))), "do not mix"),
         (lambda: fragment().map(max, registers()), "'whitebox' with.*'register'"),
         (lambda: tile.Zeros((2, 2), cb.f32).row_max(), "row maximum of.*'none'"),
         (

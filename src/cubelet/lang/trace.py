@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from cubelet.errors import CompileError, KernelFault, Span
 from cubelet.ir import ops
 from cubelet.ir.builder import Builder
-from cubelet.ir.nodes import FALSE, Grid, Operation, Value
+from cubelet.ir.nodes import FALSE, Effect, Grid, Operation, Value
 from cubelet.ir.products import MatrixHardware
 from cubelet.ir.tiles import Group
 from cubelet.ir.types import Type
@@ -51,6 +51,8 @@ class Trace:
     hardware: MatrixHardware = MatrixHardware()
     # The planes of the role being compiled.
     role: Group | None = None
+    # Whether this is a function of a matrix's elements, which a driver may call as it likes.
+    mapping: bool = False
     # What the library makes once for each kernel, by a key of its choice.
     scratch: dict[Hashable, Dynamic] = field(default_factory=dict)
     builder: Builder = field(default_factory=lambda: Builder(simplify=False))
@@ -102,6 +104,11 @@ def current() -> Trace:
 def emit(
     kind: Operation, *operands: Value, type: Type | None = None, attribute: Hashable = None
 ) -> Value:
+    if kind.effects is Effect.CONVERGENT and current().mapping:
+        raise CompileError(
+            "a function given to map cannot work with other units",
+            "compute this before the call of map",
+        )
     return current().builder.op(kind, *operands, type=type, attribute=attribute)
 
 

@@ -24,6 +24,12 @@ def contiguous_axis(x: TensorArgument) -> int | None:
     return axis if aligned and x.address % _ALIGNMENT == 0 else None
 
 
+def distinct_shape(x: TensorArgument) -> tuple[int, ...]:
+    """With one matrix along each batch axis that only repeats it."""
+    batch = zip(x.shape[:-2], x.strides[:-2], strict=True)
+    return *(size if stride else min(size, 1) for size, stride in batch), *x.shape[-2:]
+
+
 @kernel
 def _pack(x: Tensor, out: Tensor, width: Comptime[int], turned: Comptime[bool]) -> None:
     *batch, row, chunk = coords()

@@ -64,8 +64,10 @@ class Tile:
         refuse("cast of {}", self)
 
     @func
-    def map(self, function: Callable[..., Dynamic], *others: Tile) -> Tile:
-        """Each element becomes `function(row, column, element, *others' elements)`.
+    def map(
+        self, function: Callable[..., Dynamic], *others: Tile, dtype: DType | None = None
+    ) -> Tile:
+        """Each element becomes `function(row, column, element, *others' elements)`, as `dtype`.
 
         The others are of the same kind, or have a value for each row, as `row_max` gives.
         """

@@ -19,12 +19,11 @@ class Fragment(Tile):
     """Its kind is its matrix's, or with one column "row-wise"."""
 
     matrix: Matrix
-    _scope: str = "plane"
 
     @staticmethod
     @func
     def full(shape: Shape, value: Dynamic, dtype: DType, scope: str = "plane") -> Fragment:
-        return Fragment(Matrix.full(shape, value, dtype, scope=scope), scope)
+        return Fragment(Matrix.full(shape, value, dtype, scope=scope))
 
     @property
     def kind(self) -> str:
@@ -32,7 +31,7 @@ class Fragment(Tile):
 
     @property
     def scope(self) -> str:
-        return self._scope
+        return self.matrix.scope
 
     @property
     def shape(self) -> Shape:
@@ -55,36 +54,39 @@ class Fragment(Tile):
     def store(self, target: Tile) -> None:
         if not isinstance(target, (Shared, Window)):
             refuse("store of {} into {}", self, target)
+        require_shape(self, target)
         target._write(self.matrix)
 
     @func
     def cast(self, dtype: DType) -> Fragment:
-        return Fragment(self.matrix.cast(dtype), self.scope)
+        return Fragment(self.matrix.cast(dtype))
 
     @func
-    def map(self, function: Callable[..., Dynamic], *others: Dynamic) -> Fragment:
+    def map(
+        self, function: Callable[..., Dynamic], *others: Dynamic, dtype: DType | None = None
+    ) -> Fragment:
         for other in others:
             if not isinstance(other, Fragment):
                 refuse("map over {} with {}", self, other)
-        return Fragment(self.matrix.map(function, *(each.matrix for each in others)), self.scope)
+        return Fragment(self.matrix.map(function, *(each.matrix for each in others), dtype=dtype))
 
     @func
     def row_max(self) -> Fragment:
-        return Fragment(self.matrix.row_max(), self.scope)
+        return Fragment(self.matrix.row_max())
 
     @func
     def row_sum(self) -> Fragment:
-        return Fragment(self.matrix.row_sum(), self.scope)
+        return Fragment(self.matrix.row_sum())
 
     @func
     def operand(self, source: Tile, role: str) -> Fragment:
         """A shared tile is borrowed, so it must not change before the product."""
         if isinstance(source, Fragment):
-            return Fragment(source.matrix.as_role(role), source.scope)
+            return Fragment(source.matrix.as_role(role))
         if not isinstance(source, (Shared, Window)):
             refuse("product into {} from {}", self, source)
-        return Fragment(source._matrix(role, self.scope), self.scope)
+        return Fragment(source._matrix(role, self.scope))
 
     @func
     def accumulate(self, a: Dynamic, b: Dynamic) -> Fragment:
-        return Fragment(mma(a.matrix, b.matrix, self.matrix), self.scope)
+        return Fragment(mma(a.matrix, b.matrix, self.matrix))

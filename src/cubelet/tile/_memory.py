@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.planes import sync_cube
+from cubelet.lang.values.positions import CUBE_DIM, UNIT_POS
 from cubelet.std.matrices.matrix import Matrix
-from cubelet.tile._base import Shape, Tile, require
+from cubelet.tile._base import Shape, Tile, Zeros, refuse, require, require_shape
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ class Shared(Tile):
         self.tile[index] = value
 
     @func
+    def copy(self, source: Tile) -> Shared:
+        """Unlike other copies it changes this tile. The whole cube takes part, and then meets."""
+        if not isinstance(source, (Shared, Window, Zeros)):
+            refuse("copy into {} from {}", self, source)
+        require_shape(self, source)
+        for k in range(UNIT_POS, self.shape[0] * self.shape[1], CUBE_DIM):
+            self[divmod(k, self.shape[1])] = self.dtype(source[divmod(k, self.shape[1])])
+        sync_cube()
+        return self
+
+    @func
     def _matrix(self, role: str, scope: str) -> Matrix:
         return Matrix.borrow(self.tile, role, scope)
 
@@ -63,9 +76,9 @@ class Window(Tile):
 
     x: Dynamic
     layout: Dynamic
-    turned: bool = False
     # Whether a matrix is stored in it with `store_async`.
     asynchronous: bool = False
+    _turned: bool = False
 
     kind, scope = "window", "cube"
 
@@ -79,7 +92,7 @@ class Window(Tile):
     @property
     def shape(self) -> Shape:
         *_, rows, columns = self.layout.sizes
-        return (columns, rows) if self.turned else (rows, columns)
+        return (columns, rows) if self._turned else (rows, columns)
 
     @property
     def dtype(self) -> DType:
@@ -88,15 +101,20 @@ class Window(Tile):
 
     @property
     def T(self) -> Window:
-        return dataclasses.replace(self, turned=not self.turned)
+        return dataclasses.replace(self, _turned=not self._turned)
 
     @func
     def _index(self, pair: Sequence[Dynamic], batch: int = 0) -> tuple[Dynamic, ...]:
-        return (*(batch,) * (self.x.ndim - 2), *(pair[::-1] if self.turned else pair))
+        return (*(batch,) * (self.x.ndim - 2), *(pair[::-1] if self._turned else pair))
 
     @func
     def part(self, index: Dynamic, shape: Shape) -> Window:
         """The one at `index` in the grid of parts of this shape."""
+        rows, columns = self.shape
+        whole = not (rows % shape[0] or columns % shape[1])
+        require(whole, "parts of shape {} do not divide a tile of shape {}", shape, self.shape)
+        inside = (index[0] >= 0) & (index[0] < rows // shape[0])
+        assert inside & (index[1] >= 0) & (index[1] < columns // shape[1]), "there is no such part"
         start = self._index((index[0] * shape[0], index[1] * shape[1]))
         return dataclasses.replace(self, layout=self.layout.slice(start, self._index(shape, 1)))
 

@@ -13,6 +13,8 @@ from cubelet.std.maths import exp2
 from cubelet.tile._base import Tile, refuse, require
 from cubelet.tile._stages import Pipelined
 
+_LOG2_E = math.log2(math.e)
+
 
 @func
 def mma(a: Tile, b: Tile, acc: Dynamic) -> Dynamic:
@@ -35,8 +37,8 @@ def mask(tile: Dynamic, visible: Callable[..., Dynamic], value: Dynamic = -math.
 class Softmax:
     """For each row so far: its top score, and the sums of its weights and its weighted values.
 
-    The first two have one column, and start as -inf and 0. A weight is 2 to the power of a score
-    less the top one.
+    The first two have one column, and start as -inf and 0. A score's weight is e to the power of
+    `scale`, which must be positive, times its difference from the top one.
     """
 
     top: Dynamic
@@ -44,17 +46,31 @@ class Softmax:
     values: Dynamic
 
     @func
-    def step(self, scores: Dynamic, scale: Dynamic) -> tuple[Dynamic, Softmax]:
-        """The weights of `scores` times a positive `scale`, and the state that `add` then takes."""
-        top = self.top.map(lambda _, __, old, new: maximum(old, new * scale), scores.row_max())
-        # While a row has seen only -inf, its weights are 0 and not NaN.
-        base = top.map(lambda _, __, score: where(score == -math.inf, 0, score))
-        weights = scores.map(lambda _, __, score, base: exp2(score * scale - base), base)
-        shrink = self.top.map(lambda _, __, old, base: exp2(old - base), base)
-        total = self.total.map(
-            lambda _, __, old, by, new: old * by + new, shrink, weights.row_sum()
+    def raised(self, top: Dynamic, scale: Dynamic) -> Softmax:
+        """With a top score of at least `top`, and the sums shrunk to suit."""
+        new = Softmax(self.top.map(lambda _, __, a, b: maximum(a, b), top), self.total, self.values)
+        shrink = new.weights(self.top, scale)
+        total, values = (
+            x.map(lambda _, __, v, by: v * by, shrink) for x in (self.total, self.values)
         )
-        return weights, Softmax(top, total, self.values.map(lambda _, __, v, by: v * by, shrink))
+        return Softmax(new.top, total, values)
+
+    @func
+    def weights(self, scores: Dynamic, scale: Dynamic) -> Dynamic:
+        """Of scores that are no higher than the top one."""
+        # While a row has seen only -inf, its weights are 0 and not NaN.
+        base = self.top.map(lambda _, __, score: where(score == -math.inf, 0, score))
+        # Scaling first would round the top score, by a lot if a mask has made it huge.
+        factor = self.top.dtype(scale) * _LOG2_E
+        return scores.map(lambda _, __, score, base: exp2((score - base) * factor), base)
+
+    @func
+    def step(self, scores: Dynamic, scale: Dynamic = 1) -> tuple[Dynamic, Softmax]:
+        """The weights of more scores, and the state that `add` then takes them into."""
+        state = self.raised(scores.row_max(), scale)
+        weights = state.weights(scores, scale)
+        total = state.total.map(lambda _, __, old, more: old + more, weights.row_sum())
+        return weights, Softmax(state.top, total, state.values)
 
     @func
     def add(self, weights: Tile, values: Tile) -> Softmax:

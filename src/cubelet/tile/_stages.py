@@ -75,6 +75,12 @@ class Stage(Tile):
         return dtype
 
     @func
+    def copy(self, source: Tile) -> Stage:
+        """Fills its shared tile, as that one's `copy` does."""
+        self.area.copy(source.area if isinstance(source, Stage) else source)
+        return self
+
+    @func
     def _partitions(self, axis: int) -> int:
         count, rest = divmod(self.shape[axis], self.tile_shape[axis] * self.tiles[axis])
         problem = "{} tiles of shape {} do not divide a stage of shape {}"
@@ -193,6 +199,41 @@ class Partition(Tile):
     @func
     def cast(self, dtype: DType) -> Partition:
         return self.each(lambda tile: tile.cast(dtype))
+
+    @func
+    def map(
+        self, function: Callable[..., Dynamic], *others: Dynamic, dtype: DType | None = None
+    ) -> Partition:
+        """Rows and columns count within the partition."""
+        for other in others:
+            if not isinstance(other, Partition):
+                refuse("map over {} with {}", self, other)
+            fits = other.tiles in (self.tiles, (self.tiles[0], 1))
+            require(fits, "{} tiles do not match {}", self.tiles, other.tiles)
+
+        def one(i: int, j: int) -> Dynamic:
+            top, left = i * self[i, j].shape[0], j * self[i, j].shape[1]
+            theirs = [other[i, j % other.tiles[1]] for other in others]
+            return self[i, j].map(
+                lambda r, c, *v: function(top + r, left + c, *v), *theirs, dtype=dtype
+            )
+
+        rows, columns = map(range, self.tiles)
+        return Partition(tuple(tuple(one(i, j) for j in columns) for i in rows), self.scope)
+
+    @func
+    def _join(self, combine: Callable[..., Dynamic]) -> Partition:
+        """A grid of tiles of one column, joined across."""
+        grid = [(row[0].map(lambda _, __, *all: combine(all), *row[1:]),) for row in self.grid]
+        return Partition(tuple(grid), self.scope)
+
+    @func
+    def row_max(self) -> Partition:
+        return self.each(lambda tile: tile.row_max())._join(max)
+
+    @func
+    def row_sum(self) -> Partition:
+        return self.each(lambda tile: tile.row_sum())._join(sum)
 
     @func
     def operand(self, source: Tile, role: str) -> Tile:

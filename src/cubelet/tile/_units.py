@@ -80,16 +80,18 @@ class Registers(Tile):
         return Registers(tuple(tuple(map(dtype, row)) for row in self.rows))
 
     @func
-    def map(self, function: Callable[..., Dynamic], *others: Dynamic) -> Registers:
+    def map(
+        self, function: Callable[..., Dynamic], *others: Dynamic, dtype: DType | None = None
+    ) -> Registers:
         for other in others:
             if not isinstance(other, Registers):
                 refuse("map over {} with {}", self, other)
             if other.shape != (self.shape[0], 1):
                 require_shape(self, other)
-        dtype, grids = self.dtype, [tile.rows for tile in (self, *others)]
+        convert, grids = dtype or self.dtype, [tile.rows for tile in (self, *others)]
 
         def element(i: int, j: int) -> Dynamic:
-            return dtype(function(i, j, *(rows[i][j % len(rows[i])] for rows in grids)))
+            return convert(function(i, j, *(rows[i][j % len(rows[i])] for rows in grids)))
 
         return Registers(_grid(self.shape, element))
 
@@ -182,7 +184,9 @@ class PlaneVector(Tile):
         return dataclasses.replace(self, own=self.own.cast(dtype))
 
     @func
-    def map(self, function: Callable[..., Dynamic], *others: Dynamic) -> PlaneVector:
+    def map(
+        self, function: Callable[..., Dynamic], *others: Dynamic, dtype: DType | None = None
+    ) -> PlaneVector:
         for other in others:
             alike = isinstance(other, PlaneVector) and (other.axis, other.run) == (
                 self.axis,
@@ -191,7 +195,9 @@ class PlaneVector(Tile):
             if not (alike or (isinstance(other, Registers) and other.shape[1] == self.axis == 1)):
                 refuse("map over {} with {}", self, other)
         theirs = [other.own if isinstance(other, PlaneVector) else other for other in others]
-        own = self.own.map(lambda i, j, *values: function(*self._place(i, j), *values), *theirs)
+        own = self.own.map(
+            lambda i, j, *values: function(*self._place(i, j), *values), *theirs, dtype=dtype
+        )
         return dataclasses.replace(self, own=own)
 
     @func

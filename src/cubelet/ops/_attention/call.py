@@ -13,8 +13,9 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._attention import decoding, online, plans, units
+from cubelet.ops._attention.plans import Schedule
 from cubelet.ops._attention.problem import Problem
-from cubelet.ops._packing import contiguous_axis, packed
+from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
 from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
 from cubelet.ops._results import (
     as_kind_of,
@@ -31,7 +32,11 @@ from cubelet.runtime.tensors import TensorArgument
 _LARGEST_HEAD = 256
 _TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64)
 _ALIGNMENTS = ("top-left", "bottom-right")
-_SCHEDULES = {"online": online.attend, "units": units.attend, "decoding": decoding.decode}
+_SCHEDULES = {
+    Schedule.ONLINE: online.attend,
+    Schedule.UNITS: units.attend,
+    Schedule.DECODING: decoding.decode,
+}
 
 
 @quick_entry_point
@@ -76,7 +81,7 @@ def scaled_dot_product_attention(
         if how.plan.decodes:
             parts = empty_like(like, how.parts, dtypes.widened(how.dtype))
             how.launch(problem, parts, how.plan)
-            decoding.join.over(how.shape)(parts, result)
+            decoding.join.over(how.shape)(parts, result, factor if plain else 1.0)
         else:
             how.launch(problem, how.plan)
     return as_kind_of(query, result) if out is None else copy(result, out) if covered else out
@@ -117,7 +122,7 @@ def _recipe(
     launch = None if 0 in shape else chosen[blocks * groups, Planes(plan.planes + plan.producers)]
     fed = not plan.decodes and device.matrix_scope(q.dtype) in ("group", "cube")
     packs = [
-        x.shape if fed and 0 not in x.shape and contiguous_axis(x) is None else None
+        distinct_shape(x) if fed and 0 not in x.shape and contiguous_axis(x) is None else None
         for x in (q, k, v)
     ]
     parts = blocks, groups * plan.planes, plan.width + 2

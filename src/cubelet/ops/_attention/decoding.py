@@ -18,7 +18,7 @@ from cubelet.ops._attention.plans import Plan
 from cubelet.ops._attention.problem import Problem
 from cubelet.ops._windows import ceil_div, unravel, window
 from cubelet.runtime.kernel import kernel
-from cubelet.std.maths import exp2
+from cubelet.std.maths import exp
 
 
 @func
@@ -62,7 +62,7 @@ def decode(problem: Problem, parts: Tensor, plan: Comptime[Plan]) -> None:
 
 
 @kernel
-def join(parts: Tensor, out: Tensor) -> None:
+def join(parts: Tensor, out: Tensor, scale: float) -> None:
     """In order, so that every run gives the same bits."""
     *index, column = coords()
     number = 0
@@ -72,6 +72,6 @@ def join(parts: Tensor, out: Tensor) -> None:
     for part in parts[number]:
         top = maximum(top, part[-2])
     for part in parts[number]:
-        weight = exp2(part[-2] - where(top == -math.inf, 0, top))
+        weight = exp((part[-2] - where(top == -math.inf, 0, top)) * scale)
         total, value = total + weight * part[-1], value + weight * part[column]
     out[coords()] = where(total == 0, 0, value / total)

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import enum
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
+from cubelet.ir.products import STRIP
+from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.dtypes import DType
-from cubelet.ops._matmul.plans import processors
+from cubelet.ops._planning import interned, processors
 
-_STRIP, _CHUNK_BYTES = 16, 16
 # The columns of each tile that a unit has in registers, in the schedule for SIMD planes.
 SIDE = 4
 # With more queries than this to a head, matrices do better than one plane for each.
 _MOST_DECODED = 2
 # A part of the keys is worth a plane of its own from this many.
 _FEWEST_KEYS = 64
+
+
+class Schedule(enum.Enum):
+    ONLINE = "online"
+    UNITS = "units"
+    DECODING = "decoding"
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Plan:
     `stages` nothing is copied.
     """
 
-    schedule: str
+    schedule: Schedule
     queries: int
     keys: int
     depth: int
@@ -44,7 +51,7 @@ class Plan:
 
     @property
     def decodes(self) -> bool:
-        return self.schedule == "decoding"
+        return self.schedule is Schedule.DECODING
 
 
 def _padded(size: int, unit: int) -> int:
@@ -56,12 +63,7 @@ def choose(queries: int, keys: int, depth: int, width: int, dtype: DType, device
     few = 1 if queries <= _MOST_DECODED else 16 if queries <= 16 else 64 if queries <= 64 else 128
     plan = _choose(few, depth, width, dtype, device)
     steps_back = plan.fills_heads and not (plan.stages or plan.decodes) and keys >= plan.keys
-    return _same(dataclasses.replace(plan, steps_back=steps_back))
-
-
-@functools.cache
-def _same(plan: Plan) -> Plan:
-    return plan
+    return interned(dataclasses.replace(plan, steps_back=steps_back))
 
 
 def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
@@ -71,35 +73,39 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
 
     scope, lanes, small = device.matrix_scope(dtype), device.plane_dim, max(depth, width) <= 128
     if queries == 1:
-        longest = 1 if device.is_simd else _CHUNK_BYTES // dtype.itemsize
+        longest = 1 if device.is_simd else CHUNK_BYTES // dtype.itemsize
         run = max(n for n in (1, 2, 4, 8) if n == 1 or n <= min(longest, min(depth, width) / lanes))
         keys = 8 if max(depth, width) <= 8 * lanes else 2
-        return Plan("decoding", 1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run)
+        return Plan(
+            Schedule.DECODING, 1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run
+        )
     if scope == "group":
         queries = max(queries, 64)
-        return Plan("online", queries, 128 if small else 64, *heads(32), queries // _STRIP, 2, 4)
+        return Plan(
+            Schedule.ONLINE, queries, 128 if small else 64, *heads(32), queries // STRIP, 2, 4
+        )
     if scope == "cube":
         rows = max(queries, 64) if small else 64
-        return Plan("online", rows, 64 if small else 32, *heads(32), rows // _STRIP)
+        return Plan(Schedule.ONLINE, rows, 64 if small else 32, *heads(32), rows // STRIP)
     if device.is_simd:
         # The sums of a tile take half of the registers. AVX2, with 8 lanes, has 16 and not 32.
         own = 1 if queries <= 16 else (2 if lanes == 8 else 4) * 4 // max(dtype.itemsize, 4)
-        return Plan("units", own * lanes, 64, *heads(SIDE), 1)
+        return Plan(Schedule.UNITS, own * lanes, 64, *heads(SIDE), 1)
     planes, keys = 4 if lanes >= 32 else 1, 32
-    padded = heads(_STRIP)
+    padded = heads(STRIP)
 
     def needed() -> int:
         """Queries, keys, values and weights, each with its padding; and a block of sums a plane."""
-        rows = planes * _STRIP
+        rows = planes * STRIP
         lines = [(rows, padded[0]), (keys, padded[0]), (keys, padded[1]), (max(rows, keys), keys)]
         return sum(n * (length * dtype.itemsize + 16) for n, length in lines) + 1024 * planes
 
-    while needed() > device.max_shared_bytes and (planes, keys) != (1, _STRIP):
-        halve = planes * _STRIP >= keys and planes > 1
-        planes, keys = (planes // 2, keys) if halve else (planes, _STRIP)
+    while needed() > device.max_shared_bytes and (planes, keys) != (1, STRIP):
+        halve = planes * STRIP >= keys and planes > 1
+        planes, keys = (planes // 2, keys) if halve else (planes, STRIP)
     if needed() > device.max_shared_bytes:
         return _choose(1, depth, width, dtype, device)
-    return Plan("online", planes * _STRIP, keys, *padded, planes, 1)
+    return Plan(Schedule.ONLINE, planes * STRIP, keys, *padded, planes, 1)
 
 
 def groups(plan: Plan, queries: int, keys: int, device: Device) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from cubelet import tile
@@ -10,8 +9,6 @@ from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._windows import broadcast
-
-_LOG2_E = math.log2(math.e)
 
 
 class Problem(NamedTuple):
@@ -33,8 +30,8 @@ class Problem(NamedTuple):
 
     @property
     def late_scale(self) -> Dynamic:
-        """What the softmax, whose powers are of 2, multiplies a masked score by."""
-        return self.sums(self.scale if self.plain else 1) * _LOG2_E
+        """What the softmax multiplies a masked score by."""
+        return self.sums(self.scale if self.plain else 1)
 
     def source(self, x: Dynamic, batch: tuple[Dynamic, ...]) -> tuple[Dynamic, ...]:
         """The index of the matrix of `x` for one of the result. Heads may share one."""

@@ -11,13 +11,12 @@ from cubelet import tile
 from cubelet.lang.annotations import Comptime
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.arithmetic import maximum, where
+from cubelet.lang.values.arithmetic import maximum
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import local
 from cubelet.ops._attention.plans import SIDE, Plan
 from cubelet.ops._attention.problem import Problem
 from cubelet.ops._windows import ceil_div, unravel, window
-from cubelet.std.maths import exp2
 
 
 @func
@@ -54,7 +53,8 @@ def attend(problem: Problem, plan: Comptime[Plan]) -> None:
     )
     for k in range(len(queries)):
         _put(queries, k, zeros.copy(given.part((0, k), zeros.shape)))
-    top, total = (tile.Registers.full((own, 1), value, sums) for value in (-math.inf, 0))
+    # Its values are ones, so raising it gives the factor by which `results` shrink.
+    top, total, ones = (tile.Registers.full((own, 1), v, sums) for v in (-math.inf, 0, 1))
     for new in range(0, problem.seen_by(first + plan.queries - 1), plan.keys):
         start = min(new, problem.key.shape[-2] - plan.keys) if plan.steps_back else new
         best = top
@@ -65,13 +65,11 @@ def attend(problem: Problem, plan: Comptime[Plan]) -> None:
             if not problem.plain or new + plan.keys > problem.seen_by(first):
                 found = problem.masked(found, batch, row, left, new - left)
             _put(scores, j, found)
-            best = best.map(lambda _, __, old, one: maximum(old, one * scale), found.row_max())
-        # While a query has seen no key, its weights are 0 and not NaN.
-        base = best.map(lambda _, __, score: where(score == -math.inf, 0, score))
-        shrink, top = top.map(lambda _, __, old, base: exp2(old - base), base), best
-        total = total.map(lambda _, __, old, by: old * by, shrink)
+            best = best.map(lambda _, __, old, one: maximum(old, one), found.row_max())
+        state = tile.Softmax(top, total, ones).raised(best, scale)
+        top, total, shrink = state.top, state.total, state.values
         for j in range(len(scores)):
-            weights = _get(scores, j).map(lambda _, __, one, base: exp2(one * scale - base), base)
+            weights = state.weights(_get(scores, j), scale)
             total = total.map(lambda _, __, old, more: old + more, weights.row_sum())
             _put(scores, j, weights)
         for k in range(len(results)):

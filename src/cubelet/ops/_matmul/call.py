@@ -14,9 +14,10 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._matmul import partitioned, plans, thin, whole
-from cubelet.ops._matmul.plans import Plan, Problem
+from cubelet.ops._matmul.plans import Plan, Problem, Schedule
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
-from cubelet.ops._packing import contiguous_axis, packed
+from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
+from cubelet.ops._planning import processors
 from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
 from cubelet.ops._results import (
     as_kind_of,
@@ -34,12 +35,12 @@ from cubelet.runtime.tuning.regions import leaves
 from cubelet.runtime.tuning.tuned import autotune
 
 _SCHEDULES = {
-    "specialised": whole.specialised,
-    "direct": whole.direct,
-    "pipelined": partitioned.pipelined,
-    "blocked": partitioned.blocked,
-    "thin": thin.thin,
-    "interleaved": thin.thin,
+    Schedule.SPECIALISED: whole.specialised,
+    Schedule.DIRECT: whole.direct,
+    Schedule.PIPELINED: partitioned.pipelined,
+    Schedule.BLOCKED: partitioned.blocked,
+    Schedule.THIN: thin.thin,
+    Schedule.INTERLEAVED: thin.thin,
 }
 # The axes that a pipeline can move along, beside those of a matrix.
 _MOST_BATCH_AXES = 3
@@ -93,7 +94,7 @@ class _Recipe:
 def _multiply(
     x1: Dynamic, x2: Dynamic, out: Dynamic, dtype: DType | None, epilogue: Epilogue, choice: int = 0
 ) -> Dynamic:
-    how, covered = _RECIPES.find((out, x1, x2), dtype, choice)
+    how, covered = _RECIPES.find((out, x1, x2), dtype, epilogue.function is None, choice)
     if out is not None and epilogue.arguments:
         target, others = require_tensor(out, "out"), leaves(epilogue.arguments)
         covered |= any(overlap(target, x) for v in others if (x := as_tensor(v, "an argument")))
@@ -115,13 +116,15 @@ def _tuned() -> Callable[..., Dynamic]:
     return autotune({"choice": range(_MOST_CHOICES)})(_multiply)
 
 
-def _recipe(out: Dynamic, x1: Dynamic, x2: Dynamic, wanted: DType | None, choice: int) -> _Recipe:
+def _recipe(
+    out: Dynamic, x1: Dynamic, x2: Dynamic, wanted: DType | None, plain: bool, choice: int
+) -> _Recipe:
     a, b = require_tensor(x1, "x1"), require_tensor(x2, "x2")
     (batch, rows, columns), dtype = _shape(a.shape, b.shape), _promoted(a.dtype, b.dtype)
     shape = (*batch, *[rows] * (len(a.shape) > 1), *[columns] * (len(b.shape) > 1))
     targets = [] if out is None else [require_output(out, shape, wanted)]
     stored = targets[0].dtype if targets else wanted or dtype
-    if dtype.is_float and not stored.is_float:
+    if stored is dtypes.bool_ or (plain and dtype.is_float and not stored.is_float):
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
     deep_a, deep_b = (_has_deep_lines(x, deep) for x, deep in sides)
@@ -131,7 +134,7 @@ def _recipe(out: Dynamic, x1: Dynamic, x2: Dynamic, wanted: DType | None, choice
     problem = Problem(count, m, n, a.shape[-1], dtype, sums, (deep_a, deep_b), suits)
     plan, parts = (found := plans.choices(problem, device))[min(choice, len(found) - 1)]
     tasks = parts * problem.tiles(plan)
-    cubes = min(tasks, plans.processors(device)) if plan.producers else tasks
+    cubes = min(tasks, processors(device)) if plan.producers else tasks
     launch = kernel_for(_SCHEDULES[plan.schedule], plan)[
         cubes, Planes(plan.planes + plan.producers)
     ]
@@ -190,14 +193,16 @@ def _operand(
     """What makes the operand suit the plan, and whether it transposes. `deep` is summed over."""
     if len(shape := x.shape) == 1:
         return None if x.dtype is dtype else lambda v: copy(v, empty_like(v, shape, dtype)), False
-    if plan.schedule == "specialised" and 0 not in shape:
+    if plan.schedule is Schedule.SPECIALISED and 0 not in shape:
         suits, turned = _as_it_is(x, dtype, deep), dtype.itemsize != 2 and deep == -2
     else:
-        fed = plan.schedule == "direct" and 0 not in shape
+        fed = plan.schedule is Schedule.DIRECT and 0 not in shape
         suits, turned = x.dtype is dtype and not (fed and contiguous_axis(x) is None), False
     tile = (plan.rows, plan.depth) if deep == -1 else (plan.depth, plan.columns)
     rows, columns = tile if plan.pads else (1, 1)
     if suits and not (shape[-2] % rows or shape[-1] % columns):
         return None, False
-    pack = functools.partial(packed, shape=shape, dtype=dtype, turned=turned, tile=(rows, columns))
+    pack = functools.partial(
+        packed, shape=distinct_shape(x), dtype=dtype, turned=turned, tile=(rows, columns)
+    )
     return pack, turned

@@ -11,7 +11,7 @@ from cubelet.lang.values.positions import (
     PLANE_DIM,
     PLANE_POS,
 )
-from cubelet.ops._matmul.plans import Plan
+from cubelet.ops._matmul.plans import Plan, Schedule
 from cubelet.ops._matmul.tasks import Product
 from cubelet.ops._windows import window
 from cubelet.std.matrices.pipelines import pipeline
@@ -25,7 +25,9 @@ def _own(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[int, in
     """This plane's or unit's partition of a shared tile or a window."""
     assert plan.share is not None
     by_units = plan.share.by_units
-    stage = tile.Stage(area, shape, tiles, (by_units and plan.schedule != "blocked", by_units))
+    stage = tile.Stage(
+        area, shape, tiles, (by_units and plan.schedule is not Schedule.BLOCKED, by_units)
+    )
     across = plan.columns // (plan.share.tile[1] * plan.share.tiles[1])
     if by_units:
         return stage.partition(tile.UnitPartitioner(), 0, PLANE_DIM, across)

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
+from cubelet.ir.products import STRIP
+from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.dtypes import DType
+from cubelet.ops._planning import interned, processors
+from cubelet.std.matrices.stores import RING_BYTES
 
-_STRIP, _CHUNK_BYTES = 16, 16
 # Left for barriers, and for what the compiler itself puts in shared memory.
 _SPARE_BYTES = 1 << 10
-# What `store_async` takes for each plane.
-_STORE_BYTES = 4 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
 _MOST_THIN_ROWS = 4
 # With every size at least this, a copy of the operands costs less than testing their edges.
 _WORTH_PADDING = 2048
-# Assumed of a GPU whose driver does not say.
-_PROCESSORS = 64
+
+
+class Schedule(enum.Enum):
+    SPECIALISED = "specialised"
+    DIRECT = "direct"
+    PIPELINED = "pipelined"
+    BLOCKED = "blocked"
+    THIN = "thin"
+    INTERLEAVED = "interleaved"
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Plan:
     `planes` multiply and `producers` copy. With `splits` the depth is shared among several tasks.
     """
 
-    schedule: str
+    schedule: Schedule
     rows: int
     columns: int
     depth: int
@@ -81,10 +89,6 @@ class Problem:
         return self.batches * -(-rows // plan.rows) * -(-columns // plan.columns)
 
 
-def processors(device: Device) -> int:
-    return device.processors if device.processors > 1 or device.is_simd else _PROCESSORS
-
-
 def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
     """Plans, the likeliest first, each with the number of parts that it splits the depth into."""
     scope = device.matrix_scope(problem.dtype)
@@ -99,18 +103,12 @@ def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
 
 
 def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
-    thin = plan.schedule in ("thin", "interleaved")
+    thin = plan.schedule in (Schedule.THIN, Schedule.INTERLEAVED)
     # It takes several thin cubes to keep enough loads in flight.
     wanted = processors(device) * (4 if thin and not device.is_simd else 1)
     steps = -(-problem.depth // (plan.depth * (plan.planes if thin else 1)))
     parts = max(min(wanted // problem.tiles(plan), steps // _FEWEST_STEPS), 1)
-    return _same(dataclasses.replace(plan, splits=parts > 1)), parts
-
-
-@functools.cache
-def _same(plan: Plan) -> Plan:
-    """One object for equal plans, which a launch then knows without comparing their fields."""
-    return plan
+    return interned(dataclasses.replace(plan, splits=parts > 1)), parts
 
 
 def _cost(problem: Problem, device: Device, plan: Plan) -> float:
@@ -129,7 +127,7 @@ def _room(
 ) -> int:
     """How many stages fit, with each line padded."""
     size = problem.dtype.itemsize
-    padding = 0 if device.has_roles else (max(rows, depth) + max(columns, depth)) * _CHUNK_BYTES
+    padding = 0 if device.has_roles else (max(rows, depth) + max(columns, depth)) * CHUNK_BYTES
     free = device.max_shared_bytes - _SPARE_BYTES - spare
     return free // ((rows + columns) * depth * size + padding)
 
@@ -138,13 +136,15 @@ def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
     dtype = problem.dtype
     # Products of 8-bit floats are added afresh at each step, which takes more registers.
     widest = 192 if dtype.is_float and dtype.itemsize == 1 else 256
-    line, few = 128 // dtype.itemsize, -(-min(problem.rows, problem.columns) // _STRIP) * _STRIP
+    line, few = 128 // dtype.itemsize, -(-min(problem.rows, problem.columns) // STRIP) * STRIP
     shapes = [(128, widest), (128, 128), (64, widest), (64, 128), (64, 64)]
     for rows, columns in [*shapes, *[(64, few)] * (few < 64)]:
         # Those, and narrow tiles, need longer steps to cover the wait at the end of each.
         depth = line * (2 if columns == 192 or columns < 64 else 1)
-        stages = _room(problem, device, rows, columns, depth, rows // _STRIP * _STORE_BYTES)
-        plan = Plan("specialised", rows, columns, depth, problem.sums, rows // _STRIP, producers=4)
+        stages = _room(problem, device, rows, columns, depth, rows // STRIP * RING_BYTES)
+        plan = Plan(
+            Schedule.SPECIALISED, rows, columns, depth, problem.sums, rows // STRIP, producers=4
+        )
         flipped = columns < 64 and problem.rows < problem.columns
         yield dataclasses.replace(plan, stages=min(stages, 12), flipped=flipped)
 
@@ -154,7 +154,7 @@ def _direct(problem: Problem, device: Device) -> Iterator[Plan]:
     for *tile, planes in (128, 256, 32, 8), (128, 128, 32, 8), (64, 64, 32, 4):
         whole = not any(size % side for size, side in zip(sizes, tile, strict=True))
         pads = whole or min(sizes) >= _WORTH_PADDING
-        yield Plan("direct", tile[0], tile[1], tile[2], problem.sums, planes, pads=pads)
+        yield Plan(Schedule.DIRECT, tile[0], tile[1], tile[2], problem.sums, planes, pads=pads)
 
 
 def _pipelined(
@@ -165,11 +165,13 @@ def _pipelined(
     planes = grid[0] * grid[1] // (device.plane_dim if share.by_units else 1)
     stages = min(_room(problem, device, rows, columns, depth), 3 if device.has_roles else 1)
     if stages and 0 < planes * device.plane_dim <= device.max_cube_dim:
-        yield Plan("pipelined", rows, columns, depth, problem.sums, planes, stages, share=share)
+        yield Plan(
+            Schedule.PIPELINED, rows, columns, depth, problem.sums, planes, stages, share=share
+        )
 
 
 def _by_planes(problem: Problem, device: Device) -> Iterator[Plan]:
-    deep = max(32 // problem.dtype.itemsize, _STRIP)
+    deep = max(32 // problem.dtype.itemsize, STRIP)
     for count in (2, 1) if device.plane_dim >= 32 else (1,):
         share = Share(False, (32, 32, deep), (count, count))
         yield from _pipelined(problem, device, share, (2, 2), 2 * deep)
@@ -191,17 +193,21 @@ def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
     across = min(most, -(-(problem.rows if flipped else problem.columns) // lanes))
     share = Share(True, (1, 1, 1), (6, across))
     for planes in 32, 64, 8:
-        plan = Plan("blocked", 6 * planes, across * lanes, 256, problem.sums, planes, share=share)
+        plan = Plan(
+            Schedule.BLOCKED, 6 * planes, across * lanes, 256, problem.sums, planes, share=share
+        )
         yield dataclasses.replace(plan, flipped=flipped)
 
 
 def _thin(problem: Problem, device: Device) -> Plan:
     lanes, flipped = device.plane_dim, problem.columns < problem.rows
     rows, sums = min(problem.rows, problem.columns), problem.sums
-    run = 1 if device.is_simd else min(_CHUNK_BYTES // problem.dtype.itemsize, 8)
+    run = 1 if device.is_simd else min(CHUNK_BYTES // problem.dtype.itemsize, 8)
     planes = 1 if device.is_simd else max(min(256, device.max_cube_dim) // max(lanes, 32), 1)
     if problem.deep_lines[not flipped]:
-        return Plan("interleaved", rows, 4, lanes * run, sums, planes, run=run, flipped=flipped)
+        return Plan(
+            Schedule.INTERLEAVED, rows, 4, lanes * run, sums, planes, run=run, flipped=flipped
+        )
     columns = lanes * (8 if device.is_simd else run)
     planes = max(min(planes, device.max_shared_bytes // (rows * columns * sums.itemsize)), 1)
-    return Plan("thin", rows, columns, 4, sums, planes, run=run, flipped=flipped)
+    return Plan(Schedule.THIN, rows, columns, 4, sums, planes, run=run, flipped=flipped)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cubelet.lang import dtypes
+from cubelet.errors import CompileError
 from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.positions import coords
 from cubelet.ops._matmul.plans import Plan
@@ -24,10 +25,16 @@ class Epilogue:
     function: Callable[..., Dynamic] | None
     arguments: tuple[Dynamic, ...]
 
-    def __call__(self, value: Dynamic, index: tuple[Dynamic, ...]) -> Dynamic:
-        if self.function is None:
-            return value
-        return with_checks(self.function, value, index, *self.arguments)
+    def __call__(self, value: Dynamic, index: tuple[Dynamic, ...], stored: DType) -> Dynamic:
+        if self.function is not None:
+            value = with_checks(self.function, value, index, *self.arguments)
+        _require_storable(isinstance(value, float), stored)
+        return value
+
+
+def _require_storable(floating: bool, stored: DType) -> None:
+    if floating and not stored.is_float:
+        raise CompileError(f"the epilogue gives a float, but the result is {stored}", "cast it")
 
 
 @dataclass(frozen=True)
@@ -135,11 +142,11 @@ class Product(NamedTuple):
             # What lies past the edge is dropped, but the function must not see its index.
             place = min(top + i, rows - 1), min(left + j, columns - 1)
             sides = zip(place[::-1] if self.flipped else place, (self.x1, self.x2), strict=True)
-            return self.epilogue(value, (*task.batch, *(at for at, x in sides if x.ndim > 1)))
+            index = *task.batch, *(at for at, x in sides if x.ndim > 1)
+            return self.epilogue(value, index, self.out.dtype)
 
         if self.epilogue.function is not None:
-            floats = self.out.dtype.is_float and not sums.dtype.is_float
-            sums = (sums.cast(dtypes.widened(self.out.dtype)) if floats else sums).map(element)
+            sums = sums.map(element, dtype=self.out.dtype)
         sums.store(target)
 
 
@@ -149,4 +156,4 @@ def add_parts(parts: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     total = parts.dtype(0)
     for part in range(len(parts)):
         total += parts[(part, *coords())]
-    out[coords()] = epilogue(total, coords())
+    out[coords()] = epilogue(total, coords(), out.dtype)

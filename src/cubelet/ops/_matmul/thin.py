@@ -13,7 +13,7 @@ from cubelet.lang.values.positions import (
     PLANE_POS,
     UNIT_POS,
 )
-from cubelet.ops._matmul.plans import Plan
+from cubelet.ops._matmul.plans import Plan, Schedule
 from cubelet.ops._matmul.tasks import Product
 from cubelet.std.matrices.tiles import shared_tile
 
@@ -22,7 +22,7 @@ from cubelet.std.matrices.tiles import shared_tile
 def _zeros(plan: Plan) -> Dynamic:
     """The lanes share whichever axis of `b` is contiguous."""
     shape = plan.rows, plan.columns
-    if plan.schedule == "interleaved":
+    if plan.schedule is Schedule.INTERLEAVED:
         return tile.Interleaved(tile.Registers.full(shape, 0, plan.sums), plan.run)
     return tile.PlaneVector.full(shape, 0, plan.sums, 1, plan.run)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +13,7 @@ from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.trace import current, emit
 from cubelet.lang.values.arithmetic import choose
 from cubelet.std.matrices.indices import Index
-from cubelet.std.matrices.windows import Window, all_of
+from cubelet.std.matrices.windows import Placing, Window, all_of
 
 # The driver counts elements in 32 bits.
 _REACH = 1 << 30
@@ -39,8 +37,7 @@ def _times(whole: Index, part: Index) -> Index:
     return Index.of(emit(ops.QUOTIENT, whole.value, emit(ops.MAX, part.value, Index(1).value)))
 
 
-def describe(window: Window, order: Sequence[int], count: int, storing: bool) -> Described | None:
-    """For a matrix of `count` elements, which has the window's axes in this order."""
+def describe(window: Window, place: Placing, storing: bool) -> Described | None:
     view, checked = window.view, current().checked
     each = CHUNK_BYTES // view.dtype.itemsize
     if not isinstance(view.memory, Param) or view.memory.multiple < each:
@@ -49,9 +46,7 @@ def describe(window: Window, order: Sequence[int], count: int, storing: bool) ->
     shape, strides, base = list(window.shape), list(window.strides), Index.of(view.offset)
     axes = sorted(range(len(shape)), key=lambda axis: strides[axis] == Index(1))
     wide = [axis for axis in axes if window.sizes[axis] != Index(1)]
-    total = functools.reduce(operator.mul, window.sizes)
-    tests = [view.valid, emit(ops.EQ, total.value, Index(count).value)]
-    tests += [_at_most(Index(1), size) for size in window.sizes]
+    tests = [view.valid, place.matches]
     tests += [window.fits()] * (checked and rule == "undefined")
     matrix = len(wide) == 2 and strides[wide[1]] == Index(1) and rule in (None, "undefined")
     if matrix and window.own and view.whole is not None and view.whole.suits_engines():
@@ -75,7 +70,7 @@ def describe(window: Window, order: Sequence[int], count: int, storing: bool) ->
             tests += [_at_most(Index(-_REACH), start), _at_most(start, Index(_REACH))]
     parts = shape, strides, window.offsets, window.sizes
     numbers = [current().builder.cast(part[k].value, types.I32) for part in parts for k in axes]
-    how = Addressing(rule, tuple(axes.index(axis) for axis in order if axis in axes))
+    how = Addressing(rule, tuple(axes.index(axis) for axis in place.order if axis in axes))
     return Described(all_of(tests), [view.memory, base.value], numbers, how)
 
 

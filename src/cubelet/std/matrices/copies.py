@@ -148,7 +148,7 @@ def by_units(window: Window, tile: SharedTile, group: Group | None) -> None:
 
     lanes = trace.grid.plane_dim
     short = trace.hardware.simd and length in range(lanes, 2 * _UNROLLED_ROUNDS * lanes + 1, lanes)
-    window.by_cases(whole_lines if short else copy)
+    window.by_cases(place, whole_lines if short else copy)
 
 
 @intrinsic

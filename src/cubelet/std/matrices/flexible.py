@@ -185,7 +185,7 @@ class Flexible(Holding):
         return self.typed(type, role) if type in offered and self.padded == self.shape else None
 
     def load(self, window: Window, place: Placing) -> Parts:
-        trace, count = current(), self.shape[0] * self.shape[1]
+        trace = current()
 
         def by_elements() -> Value:
             return self.apply(lambda i, j, _: window.load([place.of(i, j)])[0], [])
@@ -204,7 +204,7 @@ class Flexible(Holding):
             return trace.builder.branch(where.usable, natively, lambda: [otherwise()])[0]
 
         with sharing():
-            where = addressing.describe(window, place.order, count, storing=False)
+            where = addressing.describe(window, place, storing=False)
             sums = loaded(self._addressable("acc"), by_elements)
             if self.role != "acc" and (type := self._addressable(self.role)):
                 trace.scratch[type, sums] = loaded(type, lambda: self.recast(by_elements(), type))
@@ -233,8 +233,7 @@ class Flexible(Holding):
             return trace.builder.emit(fragments.STORE_WINDOW, operands, (), where.how)
 
         with sharing():
-            count = self.shape[0] * self.shape[1]
-            where = addressing.describe(window, place.order, count, storing=True) if type else None
+            where = addressing.describe(window, place, storing=True) if type else None
             trace.builder.branch(where.usable, natively, by_elements) if where else by_elements()
 
     def read(self, tile: SharedTile) -> Parts:

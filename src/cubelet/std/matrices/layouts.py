@@ -13,8 +13,10 @@ from typing import NoReturn
 
 from cubelet import pickles
 from cubelet.errors import CompileError, LaunchError
-from cubelet.ir.nodes import integer
-from cubelet.lang.trace import Dynamic, intrinsic, tracing
+from cubelet.ir import ops
+from cubelet.ir.nodes import const, integer
+from cubelet.lang import dtypes
+from cubelet.lang.trace import Dynamic, current, emit, intrinsic, tracing
 from cubelet.lang.values.arithmetic import LIBRARY
 from cubelet.lang.values.casts import stored
 from cubelet.lang.values.runtime import Scalar, describe, is_number, resolved
@@ -30,14 +32,30 @@ def _refuse(problem: str, hint: str | None = None) -> NoReturn:
     raise (CompileError if tracing() else LaunchError)(problem, hint)
 
 
-def _integers(given: Dynamic, what: str, rank: int | None = None) -> tuple[Dynamic, ...]:
+def _as_index(number: Scalar, far_will_do: bool) -> Scalar:
+    """One that is too large is put outside any layout, and is a fault unless that will do."""
+    if number.dtype is dtypes.index or dtypes.is_narrow(number.dtype):
+        return Index.of(number).scalar
+    trace, value = current(), number._value
+    near = emit(ops.MIN, value, const(value.type, min(trace.grid.limit, value.type.highest)))
+    near = emit(ops.MAX, near, const(value.type, max(-trace.grid.limit, value.type.lowest)))
+    if trace.checked and not far_will_do:
+        trace.fault(emit(ops.NE, near, value), lambda n: f"{n[0]} does not fit cb.index", [value])
+    return Index.of(Scalar(near, number.dtype)).scalar
+
+
+def _integers(
+    given: Dynamic, what: str, rank: int | None = None, far_will_do: bool = False
+) -> tuple[Dynamic, ...]:
     items = [resolved(item) for item in (given if isinstance(given, tuple | list) else [given])]
     if rank is not None and len(items) != rank:
         _refuse(f"the layout has rank {rank}, but got {len(items)} {what}")
     for item in items:
         if not (item.dtype.is_integer if isinstance(item, Scalar) else _is_int(item)):
             _refuse(f"a layout's {what} must be integers, but one is {describe(item)}")
-    return tuple(Index.of(n).scalar if isinstance(n, Scalar) else int(n) for n in items)
+        if tracing() and not isinstance(item, Scalar) and not dtypes.holds(dtypes.index, item):
+            _refuse(f"{item} does not fit cb.index", "pass it as an argument")
+    return tuple(_as_index(n, far_will_do) if isinstance(n, Scalar) else int(n) for n in items)
 
 
 def _is_int(item: object) -> bool:
@@ -91,19 +109,23 @@ class TensorLayout:
         starts = tuple(map(operator.add, self.offsets, _integers(offsets, "offsets", rank)))
         return _made(self.shape, self.strides, self.boundary, starts, _sizes(sizes, rank))
 
+    def _place(self, index: Dynamic) -> list[Index]:
+        repeats = isinstance(self.boundary, str) and self.boundary in ("wrap", "reflect")
+        return list(map(Index.of, _integers(index, "indices", len(self.shape), not repeats)))
+
     @intrinsic
     def read(self, x: Dynamic, index: Dynamic) -> Dynamic:
         """One element of `x`, at an index counted from the window's start."""
         with sharing():
-            places = map(Index.of, _integers(index, "indices", len(self.shape)))
-            return Scalar(window_on(x, self).load([list(places)])[0], x.dtype)
+            places = self._place(index)
+            return Scalar(window_on(x, self).load([places])[0], x.dtype)
 
     @intrinsic
     def write(self, x: Dynamic, index: Dynamic, value: Dynamic) -> None:
         """Store one element, as `read` would find it. Outside the shape it is dropped."""
         with sharing():
-            places = map(Index.of, _integers(index, "indices", len(self.shape)))
-            window_on(x, self).store([list(places)], [stored(value, x.dtype)])
+            places = self._place(index)
+            window_on(x, self).store([places], [stored(value, x.dtype)])
 
 
 def _fill(layout: TensorLayout, *parts: Dynamic) -> TensorLayout:

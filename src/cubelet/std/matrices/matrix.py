@@ -94,6 +94,11 @@ class Matrix(Collective):
 
     @property
     @intrinsic
+    def scope(self) -> str:
+        return "plane" if self._holding.group is None else "group" if current().role else "cube"
+
+    @property
+    @intrinsic
     def kind(self) -> str:
         """How this device holds it.
 
@@ -198,15 +203,20 @@ class Matrix(Collective):
         return Matrix(new, (), self._tile) if self._tile else Matrix(new, moved(self._held(), new))
 
     @intrinsic
-    def map(self, function: Dynamic, *others: Matrix) -> Matrix:
-        """The matrix of `function(row, column, element, *others' elements)`, in this one's type.
+    def map(self, function: Dynamic, *others: Matrix, dtype: Dynamic = None) -> Matrix:
+        """The matrix of `function(row, column, element, *others' elements)`, as `dtype`.
 
         The function must have no effects: it may run more than once for an element.
         """
-        holding, inline = self._holding, current().inline
+        trace, old = current(), self._holding
+        holding = old if dtype is None else _of_type(old, dtypes.as_dtype(dtype))
 
         def element(*arguments: Scalar) -> Scalar:
-            return _as_stored(inline(function, *arguments), holding.dtype)
+            outer, trace.mapping = trace.mapping, True
+            try:
+                return _as_stored(trace.inline(function, *arguments), holding.dtype)
+            finally:
+                trace.mapping = outer
 
         operands = _operands(holding, [self, *others], "mapping a matrix")
         return Matrix(holding, combined(holding, element, operands, placed=True))
@@ -285,16 +295,17 @@ class Matrix(Collective):
 
         # A trial on constants gives the type. Nothing uses what it emits.
         dtype = element(*(cast(1, matrix.dtype) for matrix in matrices)).dtype
-        if dtype is dtypes.bool_:
-            raise CompileError(
-                "a matrix cannot hold bool", "compare inside a function given to map"
-            )
-        like = max(matrices, key=lambda matrix: matrix.shape[1])._holding
-        holding = holding_of(like.shape, dtype, like.role, like.group)
+        holding = _of_type(max(matrices, key=lambda matrix: matrix.shape[1])._holding, dtype)
         numbers = [Index(0, x._value) for x in operands if isinstance(x, Scalar)]
         meet(holding.group, "arithmetic on a matrix", numbers)
         held = _operands(holding, matrices, "arithmetic on a matrix")
         return Matrix(holding, combined(holding, element, held, placed=False))
+
+
+def _of_type(like: Holding, dtype: DType) -> Holding:
+    if dtype is dtypes.bool_:
+        raise CompileError("a matrix cannot hold bool", "compare inside a function given to map")
+    return holding_of(like.shape, dtype, like.role, like.group)
 
 
 def _known(holding: Holding) -> Spread:

@@ -27,13 +27,12 @@ class _Feed:
     x: Dynamic
     layout: Dynamic
     tiles: SharedTiles
+    # The order in which the copy engine takes the axes, if it makes the copies.
+    order: tuple[int, ...]
 
     def window(self, offsets: Dynamic = None) -> Window:
         moved = self.layout if offsets is None else self.layout.slice(offsets, self.layout.sizes)
         return window_on(self.x, moved)
-
-    def engine_axes(self) -> list[int] | None:
-        return copies.engine_axes(self.window(), self.tiles._first)
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,10 @@ class Pipeline:
             slot, phase = self._slot(step, "filling", self._producers, uniform)
             group, signal = own_group(), self._full._place(slot)
             moves = [
-                (window, feed.tiles._at(slot), feed.engine_axes())
+                (window, feed.tiles._at(slot), feed.order)
                 for window, feed in zip(windows, self._feeds, strict=True)
             ]
-            manual = [(window, tile) for window, tile, order in moves if order is None]
+            manual = [(window, tile) for window, tile, order in moves if not order]
 
             def start_engine() -> bool:
                 taken = [(window, tile, order) for window, tile, order in moves if order]
@@ -119,7 +118,8 @@ def _feed(source: Dynamic, stages: int) -> _Feed:
     # A tile's lines follow the tensor's. A SIMD product needs rows, whatever the copy costs.
     units = [window.strides[axis] == Index(1) for axis in axes or ()]
     by_columns = units == [True, False] and not current().hardware.simd
-    return _Feed(*source, allocate(shape, window.view.dtype, by_columns, stages))
+    tiles = allocate(shape, window.view.dtype, by_columns, stages)
+    return _Feed(source[0], source[1], tiles, tuple(copies.engine_axes(window, tiles._first) or ()))
 
 
 @intrinsic
@@ -139,6 +139,6 @@ def pipeline(
         raise CompileError("a pipeline needs a source", "give it (tensor, window)")
     with sharing():
         feeds = tuple(_feed(source, count) for source in sources)
-        arrivals = 1 if all(feed.engine_axes() for feed in feeds) else filling
+        arrivals = 1 if all(feed.order for feed in feeds) else filling
         full, free = new_barriers(count, arrivals, reading)
     return Pipeline(feeds, full, free, filling, reading)

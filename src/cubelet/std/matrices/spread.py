@@ -111,7 +111,7 @@ class Spread(Holding):
     def load(self, window: Window, place: Placing) -> Parts:
         with sharing():
             places = [place.of(*spot) for spot in self.spots()]
-            return self.pack(window.by_cases(lambda source: source.load(places)))
+            return self.pack(window.by_cases(place, lambda source: source.load(places)))
 
     def store(self, parts: Parts, window: Window, place: Placing) -> None:
         def write(target: Window) -> list[Value]:
@@ -120,7 +120,7 @@ class Spread(Holding):
 
         values = self.unpack(parts)
         with sharing():
-            self.once(lambda: window.by_cases(write))
+            self.once(lambda: window.by_cases(place, write))
 
     def read(self, tile: SharedTile) -> Parts:
         with sharing():

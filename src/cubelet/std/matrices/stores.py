@@ -22,7 +22,7 @@ from cubelet.std.matrices.spread import Spread
 from cubelet.std.matrices.tiles import allocate
 from cubelet.std.matrices.windows import Placing, Window
 
-_RING_BYTES = 4 << 10
+RING_BYTES = 4 << 10
 
 
 def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) -> None:
@@ -37,7 +37,7 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
         for left in range(0, holding.width, panel)
     ]
     # The ring goes round whole times, so that the next store starts with its oldest tile.
-    slots = math.gcd(len(pieces), _RING_BYTES // (STRIP * panel * size))
+    slots = math.gcd(len(pieces), RING_BYTES // (STRIP * panel * size))
     tiles = allocate((STRIP, panel), holding.dtype, False, slots * planes.planes)
     piece, rows = Spread((STRIP, panel), holding.dtype, "acc", None), holding.by_rows(parts)
 

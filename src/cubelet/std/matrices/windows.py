@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +25,14 @@ Place = Sequence[Index]
 
 @dataclass(frozen=True)
 class Placing:
-    """`of` gives the place of a matrix's element, which runs through the axes in this `order`."""
+    """`of` gives the place of a matrix's element, which runs through the axes in this `order`.
+
+    Only if the window `matches` the matrix are all those places in it.
+    """
 
     order: Sequence[int]
     of: Callable[[Index, Index], Place]
+    matches: Value
 
 
 def all_of(tests: Sequence[Value]) -> Value:
@@ -102,8 +108,16 @@ class Window:
 
         if total.varying is None and total.constant != count:
             raise CompileError(mismatch([total.constant]), "slice the layout to the matrix's size")
+        tests = [emit(ops.LT, Index().value, size.value) for size in sizes]
+        tests += [emit(ops.LE, size.value, Index(count).value) for size in sizes]
+        # Each partial product is tested, so that none can have wrapped.
+        products = itertools.accumulate(sizes[1:-1], operator.mul, initial=sizes[0])
+        for product, size in zip(products, sizes[1:], strict=False):
+            most = emit(ops.QUOTIENT, Index(count).value, emit(ops.MAX, size.value, Index(1).value))
+            tests.append(emit(ops.LE, product.value, most))
+        matches = all_of([*tests, emit(ops.EQ, total.value, Index(count).value)])
         if current().checked:
-            current().fault(emit(ops.NE, total.value, Index(count).value), mismatch, [total.value])
+            current().fault(emit(ops.NOT, matches), mismatch, [total.value])
         wide = [k for k, size in enumerate(sizes) if size != Index(1)]
 
         def place(row: Index, column: Index) -> Place:
@@ -117,14 +131,15 @@ class Window:
                 found[order[wide[0]]] = rest
             return [found[axis] for axis in sorted(found)]
 
-        return Placing(order, place)
+        return Placing(order, place, matches)
 
-    def by_cases(self, access: Callable[[Window], Sequence[Value]]) -> list[Value]:
+    def by_cases(self, place: Placing, access: Callable[[Window], Sequence[Value]]) -> list[Value]:
         """Emit an access within the window twice: without tests, for where it needs none."""
         if self.rule == "undefined" and not current().checked:
             return list(access(self))
         within = dataclasses.replace(self, inside=True)
-        return current().builder.branch(self.fits(), lambda: access(within), lambda: access(self))
+        fits = both(place.matches, self.fits())
+        return current().builder.branch(fits, lambda: access(within), lambda: access(self))
 
     def fits(self) -> Value:
         """Whether all of the window is within the layout's shape."""

@@ -94,6 +94,7 @@ class KernelWriter:
             self.memory.declare(function, values[header.TABLES])
             if self._collective:
                 self._plane = values.define("plane", I32, f"__shfl_sync(~0u, {self._plane}, 0)")
+            self.tiles.begin()
             values.block(function.body)
             self.tiles.finish()
         self._check_arguments()

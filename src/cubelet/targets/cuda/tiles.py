@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Function, Op, Operation, Param, Value, integer
+from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value, integer
 from cubelet.ir.products import GROUP_PRODUCT
+from cubelet.ir.queries import is_cube_barrier, is_group_barrier
 from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, RESET, STORE_TILE, WAIT, TileCopy
 from cubelet.targets.clike.printer import Spelling
+from cubelet.targets.cuda.header import HEADER
 from cubelet.targets.cuda.planes import LANE
 from cubelet.targets.cuda.profile import Profile
 from cubelet.targets.cuda.tensor_maps import TensorMap
@@ -26,6 +28,10 @@ _RESET = f"""\
 {INLINE} void reset(u64* signal, u32 planes) {{
     asm volatile("mbarrier.init.shared.b64 [%0], %1;"
         :: "r"(in_shared(signal)), "r"(planes) : "memory");
+}}"""
+_END = f"""\
+{INLINE} void invalidate(u64* signal) {{
+    asm volatile("mbarrier.inval.shared.b64 [%0];" :: "r"(in_shared(signal)) : "memory");
 }}"""
 _ARRIVE = f"""\
 {INLINE} void arrive(u64* signal) {{
@@ -85,6 +91,24 @@ def _bulk(instruction: str) -> str:
     return f'asm volatile("cp.async.bulk.{instruction};" ::: "memory");'
 
 
+def _may_copy_own_stores(function: Function) -> bool:
+    """Whether a tensor is both stored to and copied, or a barrier follows a store to any."""
+    stored: set[Value] = set()
+    for outer in function.body.ops:
+        inner = list(outer.walk())
+        for op in (op for op in inner if op.kind in (ops.STORE, ops.ATOMIC)):
+            memory = _memory(op)
+            stored |= {memory} - set(HEADER) if isinstance(memory, Param) else set()
+        arrives = any(op.kind is ARRIVE and op.attribute for op in inner)
+        if stored and (arrives or any(is_cube_barrier(op) or is_group_barrier(op) for op in inner)):
+            return True
+    return any(op.kind is COPY_TILE and op.operands[0] in stored for op in function.body.walk())
+
+
+def _memory(op: Op) -> Value:
+    return (op.operands[0].made_by(ops.WORDS) or op.operands)[0]
+
+
 class Tiles:
     def __init__(self, values: Values, function: Function, profile: Profile) -> None:
         self.values, self.profile = values, profile
@@ -94,8 +118,10 @@ class Tiles:
         everything = list(function.body.walk())
         read = {v for op in everything if op.kind is GROUP_PRODUCT for v in op.operands[:3]}
         stores = (op for op in everything if op.kind is ops.STORE)
-        written = {(op.operands[0].made_by(ops.WORDS) or op.operands)[0] for op in stores}
-        self._fences = not read.isdisjoint(written)
+        self._fences = not read.isdisjoint(map(_memory, stores))
+        self._rereads = _may_copy_own_stores(function)
+        loops = (op for op in everything if op.kind is ops.LOOP)
+        self._reused = {op.operands[0] for loop in loops for op in loop.walk() if op.kind is RESET}
         self._stores = any(op.kind is STORE_TILE for op in everything)
 
     def spellings(self) -> dict[Operation, Spelling]:
@@ -117,11 +143,25 @@ class Tiles:
         if self._fences:
             self.values.line(_FENCE)
 
-    def _reset(self, op: Op, signals: str) -> list[str]:
-        values, count = self.values, getattr(op.operands[0], "count", 0)
-        values.require(_ADDRESS, _RESET)
+    def begin(self) -> None:
+        """Signals must be ended before they are made again, so those in loops start out made."""
+        for row in sorted(self._reused, key=lambda row: row.serial):
+            with self.values.braces("if (threadIdx.x == 0)"):
+                self._each(row, "reset({}, 1)")
+
+    def _each(self, row: Value, call: str) -> None:
+        assert isinstance(row, Storage)
+        self.values.require(_ADDRESS, _RESET, *[_END] * bool(self._reused))
+        self.values.line(
+            f"for (u32 k = 0; k < {row.count}; k++) {call.format(self.values[row] + ' + k')};"
+        )
+
+    def _reset(self, op: Op, _: str) -> list[str]:
+        values, (row,) = self.values, op.operands
         with values.braces("if (threadIdx.x == 0)"):
-            values.line(f"for (u32 k = 0; k < {count}; k++) reset({signals} + k, {op.attribute});")
+            if row in self._reused:
+                self._each(row, "invalidate({})")
+            self._each(row, f"reset({{}}, {op.attribute})")
             if self.profile.capabilities.matrices.tile_copies:
                 values.line(_FENCE)
         return []
@@ -165,6 +205,8 @@ class Tiles:
         values, how, signal = self.values, op.detail(TileCopy), f"{signals} + {index}"
         values.require(_ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(how.rank))
         with values.braces("if (elected())"):
+            if self._rereads:
+                values.line('asm volatile("fence.proxy.async.global;" ::: "memory");')
             values.line(f"expect({signal}, {how.arrangement.count * how.arrangement.itemsize});")
             for box, starts in self._boxes(op, f"{tiles} + {offset}", rest):
                 values.line(f"copy_box({box}, {signal}, {starts});")

@@ -1,0 +1,28 @@
+"""What the choosers of plans share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import TypeVar, cast
+
+from cubelet.devices.device import Device
+
+T = TypeVar("T", bound=Hashable)
+
+# Assumed of a GPU whose driver does not say.
+_PROCESSORS = 64
+
+
+def processors(device: Device) -> int:
+    return device.processors if device.processors > 1 or device.is_simd else _PROCESSORS
+
+
+@functools.cache
+def _first(plan: Hashable) -> Hashable:
+    return plan
+
+
+def interned(plan: T) -> T:
+    """One object for equal plans, which a launch then knows without comparing their fields."""
+    return cast(T, _first(plan))
