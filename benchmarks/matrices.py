@@ -21,6 +21,8 @@ from cubelet import ops
 Shape = tuple[int, ...]
 Call = Callable[[], object]
 BF16, F16, F32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+# The host's time counts in so brief a call, and falls once its launcher has been compiled.
+_BRIEF_SECONDS, _LAUNCHES_TO_SETTLE = 150e-6, 2100
 # Rounding the result, and for attention the weights too.
 _TOLERANCES = {BF16: 2e-2, F16: 3e-3, F32: 1e-4}
 
@@ -151,6 +153,9 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     trial = prepare(device.name, *options, *shape)
     for who, call in {OURS: trial.ours, **trial.peers}.items():
         _check(f"{who}'s {name}", trial, call())
+    if device.name == "cuda" and gpu.on_cuda(trial.ours)() < _BRIEF_SECONDS:
+        for _ in range(_LAUNCHES_TO_SETTLE):
+            trial.ours()
     timer = measure.on_host if device.name == "cpu" else gpu.on_cuda
     ours = gpu.on_vulkan(device, trial.ours) if device.name == "vulkan" else timer(trial.ours)
     timings = measure.interleaved(

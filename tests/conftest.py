@@ -63,6 +63,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", names, indirect=True)
 
 
+def is_meant(item):
+    """Whether its `meant_for` marks allow its device. Vulkan on a card stands for `modules` too."""
+    name = getattr(item, "callspec", None) and item.callspec.params.get("device")
+    if not name or name == "check" or name.startswith("cuda"):
+        return True
+    names = {name}
+    if name.startswith("vulkan") and "cuda" in DEVICES:
+        names = {"vulkan", "modules"}
+    return all(names & set(mark.args) for mark in item.iter_markers("meant_for"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test` runs a fixed sample of the slower cases. A run that names its devices has all.
@@ -70,6 +81,7 @@ def pytest_collection_modifyitems(items):
     Each case of a `sampled` test gets a third of the devices, and CUDA always. Matrices are slow to
     compile and have twice the devices, so each of their tests gets just a few cases.
     """
+    items[:] = filter(is_meant, items)
     matrices = collections.defaultdict(list)
     for item in () if os.environ.get("CUBELET_TEST_DEVICES") else items:
         name = getattr(item, "callspec", None) and item.callspec.params.get("device")

@@ -9,23 +9,35 @@ from cubelet.ops import scaled_dot_product_attention as attention
 from cubelet.ops._attention import call, plans
 from cubelet.ops._attention.plans import Plan, Schedule
 
-SCHEDULES = ["specialised", "staged", "direct", "units", "decoding"]
+# Each with the devices that it is for. The check device, and any CUDA card, run them all.
+SCHEDULES = {
+    "specialised": "cubins-sm90",
+    "staged": "cubins vulkan webgpu",
+    "direct": "modules",
+    "units": "cpu",
+    "decoding": "cpu cubins modules vulkan webgpu",
+}
+EACH_SCHEDULE = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.meant_for(*kinds.split()))
+        for name, kinds in SCHEDULES.items()
+    ],
+)
+pytestmark = pytest.mark.meant_for("cpu", "cubins", "cubins-sm90", "modules", "vulkan", "webgpu")
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-6, "float64": 1e-13}
 
 
 @pytest.fixture
 def force(device, monkeypatch):
     def use(name):
-        if name == "specialised" and not device.has_roles:
-            pytest.skip("this device has no roles")
-
         def choose(_, keys, depth, width, *__):
-            unit = 2 * device.plane_dim if name == "decoding" else 4 if name == "units" else 32
+            unit = 2 * device.plane_dim if name == "decoding" else 4 if name == "units" else 16
             heads = [-(-size // unit) * unit for size in (depth, width)]
             heads.append(heads == [depth, width])
             return {
                 "specialised": Plan(Schedule.ONLINE, 64, 32, *heads, 4, 2, 1),
-                "staged": Plan(Schedule.ONLINE, 32, 16, *heads, 2, 1),
+                "staged": Plan(Schedule.ONLINE, 16, 16, *heads, 1, 1),
                 "direct": Plan(
                     Schedule.ONLINE, 32, 32, *heads, 2, steps_back=heads[2] and keys >= 32
                 ),
@@ -70,7 +82,7 @@ def check(found, expected):
 @pytest.mark.parametrize(
     ("layout", "depth", "width"), [("C", 32, 32), ("F", 19, 24), ("odd", 9, 5)]
 )
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layout, depth, width):
     force(name)
     for queries, keys in (5 if name == "decoding" else 67, 75), (3, 2), (3, 0), (0, 4):
@@ -83,7 +95,7 @@ def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layout, de
         assert (whole == -7).all()
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_each_schedule_is_causal_with_grouped_heads(force, name):
     force(name)
     for queries, keys in ((6, 9), (5, 3)) if name == "decoding" else ((70, 101), (70, 40)):
@@ -99,7 +111,7 @@ def test_each_schedule_is_causal_with_grouped_heads(force, name):
 
 
 @pytest.mark.parametrize("kind", ["bool", "bias"])
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
     force(name)
     q, k, v, bias = normal(2, 7, 32), normal(45, 32), normal(2, 45, 32), normal(7, 45)
@@ -118,7 +130,7 @@ def test_the_default_schedule_for_each_type_and_head_size(device, name, size, qu
     check(attention(q, k, v[:, ::-1]), exact(q, k, v[:, ::-1]))
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_a_huge_finite_bias_hides_whole_steps_or_a_whole_row(force, name):
     force(name)
     q, k, v, bias = normal(4, 32), normal(75, 32), normal(75, 32)[::-1], np.zeros((4, 75), "f4")

@@ -11,7 +11,25 @@ from cubelet import ops
 from cubelet.ops._matmul import call, plans
 from cubelet.ops._matmul.plans import Plan, Schedule, Share
 
-SCHEDULES = ["specialised", "direct", "padded", "planes", "units", "blocked", "thin", "interleaved"]
+# Each with the devices that it is for. The check device, and any CUDA card, run them all.
+SCHEDULES = {
+    "specialised": "cubins-sm90",
+    "direct": "modules vulkan",
+    "padded": "modules",
+    "planes": "cubins vulkan",
+    "units": "cubins-sm90 vulkan webgpu",
+    "blocked": "cpu",
+    "thin": "cpu cubins modules vulkan webgpu",
+    "interleaved": "cpu cubins modules vulkan webgpu",
+}
+EACH_SCHEDULE = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.meant_for(*kinds.split()))
+        for name, kinds in SCHEDULES.items()
+    ],
+)
+pytestmark = pytest.mark.meant_for("cpu", "cubins", "cubins-sm90", "modules", "vulkan", "webgpu")
 
 
 def small_plan(name, device):
@@ -38,8 +56,6 @@ def small_plan(name, device):
 @pytest.fixture
 def force(device, monkeypatch):
     def use(name, parts=1):
-        if name == "specialised" and not device.has_roles:
-            pytest.skip("this device has no roles")
         plan = dataclasses.replace(small_plan(name, device), splits=parts > 1, band=2)
         monkeypatch.setattr(plans, "choices", lambda *_: [(plan, parts)])
         monkeypatch.setattr(call, "_RECIPES", call.Recipes(call._recipe))
@@ -57,7 +73,7 @@ def exact(a, b):
 
 
 @pytest.mark.parametrize("layouts", [("C", "C"), ("F", "F"), ("odd", "odd")], ids="".join)
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_each_schedule_with_odd_empty_and_strided_shapes(force, name, layouts):
     force(name)
     rows = 5 if name in ("thin", "interleaved") else 67
@@ -77,7 +93,7 @@ def biased(total, index, bias, slope):
 
 
 @pytest.mark.parametrize("parts", [1, 3])
-@pytest.mark.parametrize("name", SCHEDULES)
+@EACH_SCHEDULE
 def test_each_schedule_with_batches_an_epilogue_and_a_split_depth(force, name, parts):
     force(name, parts)
     a, b, bias = whole_numbers(2, 1, 7, 130), whole_numbers(3, 130, 37), whole_numbers(37)
@@ -97,6 +113,7 @@ def test_the_default_schedule_for_each_type(device, name):
 
 
 @pytest.mark.full
+@pytest.mark.meant_for("cpu", "modules")
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 @pytest.mark.parametrize("choice", range(call._MOST_CHOICES))
 def test_every_plan_that_the_tuner_may_try(device, dtype, choice):
@@ -143,6 +160,12 @@ def test_the_result_may_be_an_operand_or_an_epilogues_argument():
     np.testing.assert_array_equal(a, expected)
     ops.matmul(b, b, out=a, epilogue=lambda v, at, x: v + x[at[::-1]], epilogue_arguments=(a,))
     np.testing.assert_array_equal(a, exact(b, b) + apart.T)
+
+
+def test_a_wide_result_has_wide_sums_and_an_integer_is_not_rounded_to_a_half():
+    a = np.full((9, 9), 100_000, "i4")
+    assert (ops.matmul(a, a, dtype=cb.i64) == 9 * 10**10).all()
+    assert (ops.matmul(a, np.eye(9, dtype="f2"), dtype=cb.f32) == 100_000).all()
 
 
 def test_an_operand_that_repeats_one_matrix(device):

@@ -19,6 +19,12 @@ def diverging(x):
 
 
 @cb.func
+def mixed_choice(x):
+    one, two = square(), square() * 2
+    (one if cb.UNIT_POS % 2 else two).store(x)
+
+
+@cb.func
 def some_planes(x):
     if cb.PLANE_POS == 0:
         square(scope="cube").store(x)
@@ -44,6 +50,9 @@ def source(x):
             "the same for every unit",
         ),
         (lambda x: square().map(lambda i, j, v: cb.plane_sum(v)), "cannot work with other units"),
+        (mixed_choice, "a choice between"),
+        (lambda x: square() == square(), "cannot be compared"),
+        (lambda x: not square(), "cannot be compared or tested"),
         (lambda x: square(24), "multiples of 16"),
         (lambda x: cb.mma(square(16, "a"), square(32, "b"), square()), "do not match"),
         (lambda x: cb.mma(square(), square(role="b"), square()), "role 'a' here"),

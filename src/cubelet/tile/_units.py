@@ -24,6 +24,12 @@ def _grid(shape: Shape, element: Callable[[int, int], Dynamic]) -> tuple[Dynamic
     return tuple(tuple(element(i, j) for j in range(shape[1])) for i in range(shape[0]))
 
 
+@func
+def _require_summable(source: Tile, sums: Tile) -> None:
+    fits = sums.dtype.is_float or not source.dtype.is_float
+    require(fits, "products of {} cannot be summed in {}", source.dtype, sums.dtype)
+
+
 @dataclass(frozen=True)
 class Registers(Tile):
     """A unit's private tile, as a tuple of rows. It multiplies, and has the row operations."""
@@ -109,6 +115,7 @@ class Registers(Tile):
             return source
         if not isinstance(source, (Registers, *_READABLE)):
             refuse("product into {} from {}", self, source)
+        _require_summable(source, self)
         return self._read(source)
 
     @func
@@ -194,6 +201,8 @@ class PlaneVector(Tile):
             )
             if not (alike or (isinstance(other, Registers) and other.shape[1] == self.axis == 1)):
                 refuse("map over {} with {}", self, other)
+            if alike:
+                require_shape(self, other)
         theirs = [other.own if isinstance(other, PlaneVector) else other for other in others]
         own = self.own.map(
             lambda i, j, *values: function(*self._place(i, j), *values), *theirs, dtype=dtype
@@ -207,6 +216,7 @@ class PlaneVector(Tile):
             refuse("product into {} whose lanes share its rows, from {}", self, source)
         if role == "a":
             return self.own.operand(source, role)
+        _require_summable(source, self)
         return PlaneVector.full(source.shape, 0, self.dtype, 1, self.run).copy(source)
 
     @func
@@ -258,6 +268,7 @@ class Interleaved(Tile):
             return source
         if not isinstance(source, _READABLE):
             refuse("product into {} from {}", self, source)
+        _require_summable(source, self)
         return PlaneVector.full(source.shape, 0, self.dtype, int(role == "a"), self.run).copy(
             source
         )

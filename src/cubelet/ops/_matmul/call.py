@@ -69,10 +69,13 @@ def matmul(
     wanted = None if dtype is None else dtypes.find_dtype(dtype)
     if dtype is not None and wanted is None:
         raise LaunchError(f"{dtype!r} is not a number type", "use one such as cb.f32")
-    if not (callable(epilogue) or (epilogue is None and not len(epilogue_arguments))):
-        raise LaunchError(f"'epilogue' must be a function, not {epilogue!r}")
     if not isinstance(epilogue_arguments, tuple | list):
         raise LaunchError("'epilogue_arguments' must be a tuple", "write (x,) for one argument")
+    if not (callable(epilogue) or (epilogue is None and not epilogue_arguments)):
+        raise LaunchError(f"'epilogue' must be a function, not {epilogue!r}")
+    if autotune:
+        # Bad arguments are no fault of a candidate.
+        _RECIPES.find((out, x1, x2), wanted, epilogue is None, 0)
     finish = _PLAIN if epilogue is None else Epilogue(epilogue, tuple(epilogue_arguments))
     return (_tuned() if autotune else _multiply)(x1, x2, out, wanted, finish)
 
@@ -126,6 +129,7 @@ def _recipe(
     stored = targets[0].dtype if targets else wanted or dtype
     if stored is dtypes.bool_ or (plain and dtype.is_float and not stored.is_float):
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
+    dtype = _working_type(dtype, stored, a.dtype, b.dtype)
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
     deep_a, deep_b = (_has_deep_lines(x, deep) for x, deep in sides)
     suits = all(len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides)
@@ -174,6 +178,14 @@ def _promoted(a: DType, b: DType) -> DType:
         )
     except CompileError as error:
         raise LaunchError(error.message, "convert the operands first") from None
+
+
+def _working_type(promoted: DType, stored: DType, *operands: DType) -> DType:
+    """One that holds integers that meet a narrow float, and is as wide as a 64-bit result."""
+    if stored.itemsize == 8 and stored.is_float == promoted.is_float and promoted.itemsize < 8:
+        return dtypes.f64 if stored.is_float else dtypes.i64
+    mixed = promoted.is_float and any(each.is_integer for each in operands)
+    return dtypes.widened(promoted) if mixed else promoted
 
 
 def _has_deep_lines(x: TensorArgument, deep: int) -> bool:

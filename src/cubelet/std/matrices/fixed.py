@@ -18,7 +18,7 @@ from cubelet.ir.fragments import (
     Lines,
     fragment,
 )
-from cubelet.ir.nodes import Storage, Value
+from cubelet.ir.nodes import TRUE, Storage, Value
 from cubelet.ir.products import Fragments
 from cubelet.ir.tiles import Group
 from cubelet.ir.types import Space, Type
@@ -120,9 +120,13 @@ class Bouncing(Spread):
         )
         spots = [(top + i, start + j) for top, start in self.blocks for i, j in self.corners]
         tops, starts = (dict.fromkeys(axis) for axis in zip(*spots, strict=True))
-        for at in map(Index, range(0, a.shape[1], k)):
+
+        def step(start: Value, *values: Value) -> list[Value]:
+            at = Index(0, start, k)
             rows = {i: read_fragment(a, first + i, at, left) for i in tops}
             columns = {j: read_fragment(b, at, Index(j), right) for j in starts}
             pairs = zip(spots, values, strict=True)
-            values = [emit(MULTIPLY, rows[i], columns[j], value) for (i, j), value in pairs]
-        return self._parts(values)
+            return [TRUE, *(emit(MULTIPLY, rows[i], columns[j], value) for (i, j), value in pairs)]
+
+        bounds = [Index(number).value for number in (0, a.shape[1], k)]
+        return self._parts(current().builder.count(bounds, values, step))

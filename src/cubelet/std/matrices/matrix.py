@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 from cubelet.errors import CompileError
 from cubelet.ir.attributes import Reduction
@@ -54,6 +57,10 @@ def _require_role(role: Dynamic) -> None:
         raise CompileError(f"a matrix's role is one of {_ROLES}, not {describe(role)}")
 
 
+def _new_mark() -> Scalar:
+    return Index(next(current().scratch.setdefault(_new_mark, itertools.count()))).scalar
+
+
 def _operator(function: Callable[..., Dynamic], reflected: bool = False) -> Callable[..., Matrix]:
     @intrinsic
     def method(self: Matrix, *other: Dynamic) -> Matrix:
@@ -76,6 +83,8 @@ class Matrix(Collective):
     _parts: Parts
     # Where the elements are instead, if the matrix is borrowed.
     _tile: SharedTile | None = None
+    # Each matrix has its own number, so a choice between two shows in the uniformity of this.
+    _mark: Scalar = dataclasses.field(default_factory=_new_mark)
 
     @property
     @intrinsic
@@ -200,7 +209,11 @@ class Matrix(Collective):
         if old.shape[1] == 1 and role != old.role:
             raise CompileError("a matrix of one column cannot be multiplied")
         new = holding_of(old.shape, old.dtype, role, old.group)
-        return Matrix(new, (), self._tile) if self._tile else Matrix(new, moved(self._held(), new))
+        return (
+            dataclasses.replace(self, _holding=new)
+            if self._tile
+            else Matrix(new, moved(self._held(), new))
+        )
 
     @intrinsic
     def map(self, function: Dynamic, *others: Matrix, dtype: Dynamic = None) -> Matrix:
@@ -261,13 +274,26 @@ class Matrix(Collective):
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
+    __pow__ = _operator(operator.pow)
     __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
+
+    @intrinsic
+    def __bool__(self, *_: object) -> NoReturn:
+        raise CompileError("a matrix cannot be compared or tested", "use a function given to map")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__
+    __hash__ = object.__hash__
 
     def _own(self, what: str) -> Matrix:
         meet(self._holding.group, what)
         return Matrix(*self._held())
 
+    def _require_one_choice(self) -> None:
+        if (mark := Index.of(self._mark)).varying is not None:
+            meet(self._holding.group, "a choice between matrices", [mark])
+
     def _held(self) -> Held:
+        self._require_one_choice()
         return self._holding, self._parts if self._tile is None else self._holding.read(self._tile)
 
     def _converted(self, convert: Callable[[Scalar], Scalar], dtype: DType) -> Matrix:

@@ -66,6 +66,7 @@ def _check(a: Dynamic, b: Dynamic, acc: Dynamic) -> None:
                 f"cb.mma needs a matrix of role '{role}' here, but this has '{matrix.role}'",
                 f"load it with role='{role}', or call .as_role('{role}')",
             )
+        matrix._require_one_choice()
     if a.shape[1] != b.shape[0] or acc.shape != (a.shape[0], b.shape[1]):
         raise CompileError(f"the shapes of {a.shape} @ {b.shape} + {acc.shape} do not match")
     require_one_scope(a._holding, b._holding, acc._holding)
