@@ -14,6 +14,7 @@ from cubelet.ops._matmul.plans import Plan, Schedule, Share
 # Each with the devices that it is for. The check device, and any CUDA card, run them all.
 SCHEDULES = {
     "specialised": "cubins-sm90",
+    "aligned": "cubins-sm90",
     "direct": "modules vulkan",
     "padded": "modules",
     "planes": "cubins vulkan",
@@ -37,6 +38,9 @@ def small_plan(name, device):
     lanes = device.plane_dim
     return {
         "specialised": Plan(Schedule.SPECIALISED, 64, 32, 32, cb.f32, 4, 2, 1),
+        "aligned": Plan(
+            Schedule.SPECIALISED, 64, 16, 32, cb.f32, 4, 2, 1, flipped=True, aligns=True
+        ),
         "direct": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2),
         "padded": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2, pads=True),
         "planes": Plan(

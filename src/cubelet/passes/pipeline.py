@@ -45,7 +45,6 @@ def check_storage(function: Function, target: Capabilities) -> None:
             use = next(op for op in function.body.walk() if largest in op.operands)
             raise LaunchError(
                 f"the kernel uses {total} bytes of {name} memory, but this device has {limit}",
-                f"make the {name} arrays smaller; each inlined or unrolled cb.{name} is its own"
-                + (", as are tiles and pipelines" if space is Space.SHARED else ""),
+                f"make the {name} arrays smaller; each inlined or unrolled cb.{name} is its own",
                 use.span,
             )

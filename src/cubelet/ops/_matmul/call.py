@@ -138,7 +138,7 @@ def _recipe(
     problem = Problem(count, m, n, a.shape[-1], dtype, sums, (deep_a, deep_b), suits)
     plan, parts = (found := plans.choices(problem, device))[min(choice, len(found) - 1)]
     tasks = parts * problem.tiles(plan)
-    cubes = min(tasks, processors(device)) if plan.producers else tasks
+    cubes = min(tasks, processors(device) * plan.residents) if plan.producers else tasks
     launch = kernel_for(_SCHEDULES[plan.schedule], plan)[
         cubes, Planes(plan.planes + plan.producers)
     ]
@@ -205,16 +205,19 @@ def _operand(
     """What makes the operand suit the plan, and whether it transposes. `deep` is summed over."""
     if len(shape := x.shape) == 1:
         return None if x.dtype is dtype else lambda v: copy(v, empty_like(v, shape, dtype)), False
+    tile, axis, turned = (1, 1), contiguous_axis(x), False
     if plan.schedule is Schedule.SPECIALISED and 0 not in shape:
-        suits, turned = _as_it_is(x, dtype, deep), dtype.itemsize != 2 and deep == -2
+        turned = deep == -2 and (dtype.itemsize != 2 or axis == deep)
+        suits, tile = _as_it_is(x, dtype, deep), (1, plans.LINE_BYTES // dtype.itemsize)
+        if plan.aligns and axis == -1 - turned:
+            suits &= x.strides[-2 + turned] % tile[1] == 0
     else:
         fed = plan.schedule is Schedule.DIRECT and 0 not in shape
-        suits, turned = x.dtype is dtype and not (fed and contiguous_axis(x) is None), False
-    tile = (plan.rows, plan.depth) if deep == -1 else (plan.depth, plan.columns)
-    rows, columns = tile if plan.pads else (1, 1)
-    if suits and not (shape[-2] % rows or shape[-1] % columns):
+        if plan.pads:
+            tile = (plan.rows, plan.depth) if deep == -1 else (plan.depth, plan.columns)
+        whole = not (shape[-2] % tile[0] or shape[-1] % tile[1])
+        suits = x.dtype is dtype and whole and not (fed and axis is None)
+    if suits:
         return None, False
-    pack = functools.partial(
-        packed, shape=distinct_shape(x), dtype=dtype, turned=turned, tile=(rows, columns)
-    )
+    pack = functools.partial(packed, shape=distinct_shape(x), dtype=dtype, turned=turned, tile=tile)
     return pack, turned

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,9 @@ _SPARE_BYTES = 1 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
 _MOST_THIN_ROWS = 4
-# With every size at least this, a copy of the operands costs less than testing their edges.
+# A line of a GPU's cache.
+LINE_BYTES = 128
+# With every size at least this, a copy of the operands costs less than it can save.
 _WORTH_PADDING = 2048
 
 
@@ -56,6 +59,8 @@ class Plan:
     planes: int
     stages: int = 1
     producers: int = 0
+    # With producers, the cubes that each processor gets.
+    residents: int = 1
     share: Share | None = None
     # The neighbouring elements that a lane reads, in a thin schedule.
     run: int = 1
@@ -64,6 +69,8 @@ class Plan:
     flipped: bool = False
     # Whether the operands are padded to whole tiles, since any test of an edge slows the driver.
     pads: bool = False
+    # Whether rows that do not start on a line are worth copying. The copy engine is slow on them.
+    aligns: bool = False
     # The rows of tiles in a band.
     band: int = 8
 
@@ -113,7 +120,7 @@ def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
 
 def _cost(problem: Problem, device: Device, plan: Plan) -> float:
     """In proportion to the time: a small tile waits for operands, and a large one idles more."""
-    waves = -(-problem.tiles(plan) // processors(device))
+    waves = -(-problem.tiles(plan) // (processors(device) * plan.residents))
     area, edges = plan.rows * plan.columns, plan.rows + plan.columns
     if device.is_simd:
         # Planes past the last row do nothing, and a copy costs as much as some rows more.
@@ -133,20 +140,31 @@ def _room(
 
 
 def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
-    dtype = problem.dtype
+    dtype, sizes = problem.dtype, (problem.rows, problem.columns, problem.depth)
     # Products of 8-bit floats are added afresh at each step, which takes more registers.
-    widest = 192 if dtype.is_float and dtype.itemsize == 1 else 256
-    line, few = 128 // dtype.itemsize, -(-min(problem.rows, problem.columns) // STRIP) * STRIP
-    shapes = [(128, widest), (128, 128), (64, widest), (64, 128), (64, 64)]
-    for rows, columns in [*shapes, *[(64, few)] * (few < 64)]:
+    afresh = dtype.is_float and dtype.itemsize == 1
+    wide = [(128, 192), (64, 192)] if afresh else [(128, 256), (128, 192), (192, 192), (64, 256)]
+    few = -(-min(sizes[:2]) // STRIP) * STRIP
+    aligns = min(sizes) >= _WORTH_PADDING and math.prod(sizes) >= 8 * _WORTH_PADDING**3
+    for rows, columns in [*wide, (128, 128), (64, 128), (64, 64), *[(64, few)] * (few < 64)]:
+        narrow, planes = columns < 64, rows // STRIP
         # Those, and narrow tiles, need longer steps to cover the wait at the end of each.
-        depth = line * (2 if columns == 192 or columns < 64 else 1)
-        stages = _room(problem, device, rows, columns, depth, rows // STRIP * RING_BYTES)
-        plan = Plan(
-            Schedule.SPECIALISED, rows, columns, depth, problem.sums, rows // STRIP, producers=4
+        depth = LINE_BYTES // dtype.itemsize * (2 if narrow or (afresh and columns > 128) else 1)
+        # A narrow tile is all waiting for memory, so a processor has room for two.
+        spare = planes * RING_BYTES + narrow * (device.max_shared_bytes // 2 + _SPARE_BYTES)
+        yield Plan(
+            Schedule.SPECIALISED,
+            rows,
+            columns,
+            depth,
+            problem.sums,
+            planes,
+            stages=min(_room(problem, device, rows, columns, depth, spare), 12),
+            producers=4,
+            residents=1 + narrow,
+            flipped=narrow and problem.rows < problem.columns,
+            aligns=aligns,
         )
-        flipped = columns < 64 and problem.rows < problem.columns
-        yield dataclasses.replace(plan, stages=min(stages, 12), flipped=flipped)
 
 
 def _direct(problem: Problem, device: Device) -> Iterator[Plan]:
