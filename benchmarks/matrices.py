@@ -101,21 +101,37 @@ def _cubes(*sides: int) -> list[Shape]:
     return [(side,) * 3 for side in sides]
 
 
-_SQUARES = [*_cubes(4096, 8192), (5000, 6008, 7016), (18432,) * 3]
+_SQUARES = [*_cubes(4096, 8192), (4992, 6080, 7040), (5000, 6008, 7016), (18432,) * 3]
 _HEADS = [(4, 16, 4096, 128), (3, 12, 5003, 128), (10, 16, 8192, 128)]
 # For each device and case: how to set it up, its target, and its sizes.
 CASES: dict[str, dict[str, tuple[Callable[..., Trial], tuple[object, ...], float, list[Shape]]]] = {
     "cuda": {
         "matmul-bf16": (matmul, (BF16,), 0.95, _SQUARES),
         "matmul-f16": (matmul, (F16,), 0.95, _SQUARES),
-        "matmul-small": (matmul, (BF16,), 0.9, [*_cubes(2048), (2000, 2104, 1896)]),
+        "matmul-small": (
+            matmul,
+            (BF16,),
+            0.9,
+            [*_cubes(2048), (1984, 2112, 1920), (2000, 2104, 1896)],
+        ),
         "matmul-skinny": (
             matmul,
             (BF16,),
             0.95,
-            [(1, 8192, 8192), (16, 8192, 8192), (5, 9000, 7016), (16, 28672, 24576)],
+            [
+                (1, 8192, 8192),
+                (16, 8192, 8192),
+                (5, 9024, 7040),
+                (5, 9000, 7016),
+                (16, 28672, 24576),
+            ],
         ),
-        "matmul-e4m3": (matmul, (E4M3,), 0.85, [*_cubes(8192), (7008, 6016, 9008), (18432,) * 3]),
+        "matmul-e4m3": (
+            matmul,
+            (E4M3,),
+            0.85,
+            [*_cubes(8192), (7040, 6016, 8960), (7008, 6016, 9008), (18432,) * 3],
+        ),
         "matmul-f32": (matmul, (F32,), 0.85, [*_cubes(4096), (4000, 5004, 3004), (9000,) * 3]),
         "matmul-ragged": (matmul, (BF16,), 2, [(4095, 4097, 4099), (9001, 8999, 9003)]),
         "matmul-tutorial": (tutorial, (BF16,), 0.7, _SQUARES),

@@ -78,7 +78,7 @@ def is_meant(item):
 def pytest_collection_modifyitems(items):
     """`make test` runs a fixed sample of the slower cases. A run that names its devices has all.
 
-    Each case of a `sampled` test gets a third of the devices, and CUDA always. Matrices are slow to
+    Each case of a `sampled` test gets a quarter of the devices, and CUDA always. Matrices are slow to
     compile and have twice the devices, so each of their tests gets just a few cases.
     """
     items[:] = filter(is_meant, items)
@@ -91,11 +91,11 @@ def pytest_collection_modifyitems(items):
         elif item.get_closest_marker("sampled"):
             case = item.callspec.id.replace(name, "", 1)
             turn = DEVICES.index(name) + zlib.crc32(case.encode())
-            if turn % 3 and name not in ("cubins", "cuda"):
+            if turn % 4 and name not in ("cubins", "cuda"):
                 item.add_marker(pytest.mark.full)
     for cases in matrices.values():
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
-        for item in cases[2 + len(cases) // 40 :]:
+        for item in cases[1 + len(cases) // 60 :]:
             item.add_marker(pytest.mark.full)
 
 
