@@ -78,8 +78,8 @@ def is_meant(item):
 def pytest_collection_modifyitems(items):
     """`make test` runs a fixed sample of the slower cases. A run that names its devices has all.
 
-    Each case of a `sampled` test gets a quarter of the devices, and CUDA always. Matrices are slow to
-    compile and have twice the devices, so each of their tests gets just a few cases.
+    Each case of a `sampled` test gets a quarter of the devices, and CUDA always. Matrices are
+    slow to compile and have twice the devices, so each of their tests gets just a case or a few.
     """
     items[:] = filter(is_meant, items)
     matrices = collections.defaultdict(list)
