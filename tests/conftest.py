@@ -42,6 +42,7 @@ def device_names():
 
 
 DEVICES = device_names()
+EVERY_DEVICE = ("conformance", "matrices", "ops")
 # Matrices are held and multiplied in another way on each of these.
 OTHER_HARDWARE = {
     "check": ["check-4"],
@@ -55,9 +56,7 @@ def pytest_generate_tests(metafunc):
     """`cubins` stands in for a card only in the suites that every device must pass."""
     if "device" in metafunc.fixturenames:
         suite = metafunc.definition.path.parent.name
-        names = [
-            name for name in DEVICES if suite in ("conformance", "matrices") or name != "cubins"
-        ]
+        names = [name for name in DEVICES if suite in EVERY_DEVICE or name != "cubins"]
         if suite == "matrices":
             names += [other for name in names for other in OTHER_HARDWARE.get(name, ())]
         metafunc.parametrize("device", names, indirect=True)
@@ -78,22 +77,22 @@ def is_meant(item):
 def pytest_collection_modifyitems(items):
     """`make test` runs a fixed sample of the slower cases. A run that names its devices has all.
 
-    Each case of a `sampled` test gets a quarter of the devices, and CUDA always. Matrices are
-    slow to compile and have twice the devices, so each of their tests gets just a case or a few.
+    Each case of a `sampled` test gets a quarter of the devices, and CUDA always. Matrices and the
+    library are slow to compile, so each of their tests gets just a case or a few.
     """
     items[:] = filter(is_meant, items)
-    matrices = collections.defaultdict(list)
+    slow = collections.defaultdict(list)
     for item in () if os.environ.get("CUBELET_TEST_DEVICES") else items:
         name = getattr(item, "callspec", None) and item.callspec.params.get("device")
-        if name and item.path.parent.name == "matrices":
+        if name and item.path.parent.name in ("matrices", "ops"):
             if name not in ("cuda", "vulkan-fixed"):
-                matrices[item.function].append(item)
+                slow[item.function].append(item)
         elif item.get_closest_marker("sampled"):
             case = item.callspec.id.replace(name, "", 1)
             turn = DEVICES.index(name) + zlib.crc32(case.encode())
             if turn % 4 and name not in ("cubins", "cuda"):
                 item.add_marker(pytest.mark.full)
-    for cases in matrices.values():
+    for cases in slow.values():
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
         for item in cases[1 + len(cases) // 60 :]:
             item.add_marker(pytest.mark.full)

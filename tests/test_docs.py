@@ -19,8 +19,18 @@ def script(page):
     return code
 
 
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/library/*.md")), ids=lambda page: page.name)
+def test_the_librarys_examples_run(page, tmp_path, monkeypatch):
+    """On the default device alone, since the library's own tests cover the others."""
+    run(page, tmp_path, monkeypatch)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if script(p)], ids=lambda page: page.name)
 def test_the_examples_run(page, device, tmp_path, monkeypatch):
+    run(page, tmp_path, monkeypatch)
+
+
+def run(page, tmp_path, monkeypatch):
     if "import dask" in script(page):
         pytest.importorskip("distributed")
     # A kernel is compiled from its source, so it has to be in a file.

@@ -9,7 +9,6 @@ import numpy as np
 from cubelet import pickles
 from cubelet.array.storage import Array, HostAllocation
 from cubelet.devices.device import Device
-from cubelet.devices.tensor import Borrowed
 from cubelet.errors import LaunchError
 from cubelet.ir.nodes import Lanes
 from cubelet.lang import dtypes
@@ -113,9 +112,8 @@ def _borrowed(x: Dynamic) -> Dynamic:
     if tensor is None or tensor.device is None:
         return x
     # A new PyTorch tensor, since the old one could be pointed at other memory.
-    owner = x.detach() if is_torch(x) else tensor.owner
-    layout = tensor.shape, Borrowed(owner, tensor.address), tensor.strides
-    return Array._over(tensor.device, tensor.dtype, *layout, writable=tensor.read_only is None)
+    tensor.owner = x.detach() if is_torch(x) else tensor.owner
+    return Array._borrow(tensor)
 
 
 def _forbid_resizing(tensor: Dynamic) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from cubelet import pickles
 from cubelet.devices.device import Allocation, Device
-from cubelet.devices.tensor import DeviceTensor
+from cubelet.devices.tensor import Borrowed, DeviceTensor
 from cubelet.errors import DeviceError, LaunchError
 from cubelet.ir.nodes import Lanes
 from cubelet.lang.dtypes import DType
@@ -21,7 +21,7 @@ from cubelet.ops._results import copy as copy_into
 from cubelet.ops._results import require_tensor
 from cubelet.runtime import dlpack, observers
 from cubelet.runtime.staging import host_view
-from cubelet.runtime.tensors import is_contiguous
+from cubelet.runtime.tensors import TensorArgument, is_contiguous
 from cubelet.runtime.tracebacks import entry_point
 
 _DLPACK_HOST = (1, 0)
@@ -106,6 +106,22 @@ class Array(DeviceTensor):
         view = raw[start : start + nbytes].view(dtype.dtype).reshape(shape)
         return cls._over(device, dtype, shape, HostAllocation(view, address + start, True))
 
+    @classmethod
+    def _borrow(cls, tensor: TensorArgument) -> Self:
+        assert tensor.device is not None
+        layout = tensor.shape, Borrowed(tensor.owner, tensor.address), tensor.strides
+        return cls._over(tensor.device, tensor.dtype, *layout, writable=tensor.read_only is None)
+
+    def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Self:
+        address, held = self._address + offset * self.dtype.itemsize, self._allocation
+        if isinstance(held, HostAllocation):
+            part = TensorArgument(held.array, self.dtype, shape, strides, address, None, None)
+            held = HostAllocation(host_view(part, address), address, held.writable)
+        # A device orders the work on a buffer by its allocation, so the view keeps the same one.
+        view = self._over(self.device, self.dtype, shape, held, strides, writable=self._writable)
+        object.__setattr__(view, "_address", address)
+        return view
+
     def _copy(self) -> Self:
         """By a launch, so it stays on the device and a graph repeats it."""
         result: Self = copy_into(self, self._new(self.device, self.dtype, self.shape))
@@ -135,13 +151,14 @@ class Array(DeviceTensor):
             return self._allocation.array.copy()
         memory, tensor = self.device._memory, require_tensor(self, "x")
         assert memory is not None
+        start, end = tensor.bounds()
+        offset = start - self._allocation.address
         if is_contiguous(self.shape, self.strides):
             result = np.empty(self.shape, self.dtype.dtype)
-            memory.download(self._allocation, 0, result.ctypes.data, result.nbytes)
+            memory.download(self._allocation, offset, result.ctypes.data, result.nbytes)
             return result
-        start, end = tensor.bounds()
         landing = np.empty(end - start, np.uint8)
-        memory.download(self._allocation, start - self._address, landing.ctypes.data, end - start)
+        memory.download(self._allocation, offset, landing.ctypes.data, end - start)
         return host_view(tensor, landing.ctypes.data + self._address - start).copy()
 
     @entry_point

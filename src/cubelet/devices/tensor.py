@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 from cubelet.devices.device import Allocation, Device
 from cubelet.lang.dtypes import DType
+from cubelet.lang.trace import Dynamic
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,12 @@ class DeviceTensor(abc.ABC):
     @abc.abstractmethod
     def _new(cls, device: Device, dtype: DType, shape: tuple[int, ...]) -> Self:
         """A tensor whose elements have not been set."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _borrow(cls, tensor: Dynamic) -> Self:
+        """A tensor over the device memory that a `TensorArgument` describes."""
+
+    @abc.abstractmethod
+    def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Self:
+        """Other elements of the same memory, from the one `offset` elements after the first."""

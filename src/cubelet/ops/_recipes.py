@@ -22,6 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_RECIPES = 1024
+_MOST_KERNELS = 4096
 _ALIGNMENT = 16
 
 
@@ -42,11 +43,11 @@ def quick_entry_point(function: Callable[P, R]) -> Callable[P, R]:
     return entered
 
 
-@functools.cache
+@functools.lru_cache(maxsize=_MOST_KERNELS)
 def kernel_for(function: Callable[..., None], plan: Hashable, fast_math: bool = False) -> Kernel:
     """Each plan has a kernel of its own, so that a launch need not try the others' launchers.
 
-    It is not checked: windows guard the edges, and the `check` device is the proof of that.
+    It is not checked: it guards its own edges, and the `check` device is the proof of that.
     """
     return kernel(function, checked=False, fast_math=fast_math)
 

@@ -1,0 +1,3 @@
+"""Convolutions and their gradients."""
+
+__all__: list[str] = []

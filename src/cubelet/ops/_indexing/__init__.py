@@ -1,0 +1,3 @@
+"""Reading and writing through indices."""
+
+__all__: list[str] = []

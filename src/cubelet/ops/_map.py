@@ -1,0 +1,96 @@
+"""The one element-wise kernel: any function, of tensors that broadcast, into one or several."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic, with_checks
+from cubelet.lang.values.positions import ABSOLUTE_POS, coords
+from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._operands import Operand
+from cubelet.ops._planning import interned
+from cubelet.ops._recipes import kernel_for
+from cubelet.std.division import FastDivmod
+
+# A register or a thread stays within a row, so shorter rows than this are run as one.
+_SHORT_ROW = 12
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """A tensor has only the axes along which it changes, and runs forwards along them."""
+
+    axes: tuple[int, ...]
+    backwards: tuple[bool, ...]
+
+
+@func
+def _position(x: Tensor, walk: Dynamic, at: tuple[Dynamic, ...]) -> tuple[Dynamic, ...]:
+    return tuple(
+        x.shape[k] - 1 - at[axis] if walk.backwards[k] else at[axis]
+        for k, axis in enumerate(walk.axes)
+    )
+
+
+def _map(
+    function: Comptime[Callable[..., Dynamic]],
+    targets: tuple[Tensor, ...],
+    sources: tuple[Dynamic, ...],
+    sizes: tuple[FastDivmod | None, ...],
+    walks: Comptime[tuple[_Walk | None, ...]],
+) -> None:
+    at = unravel(ABSOLUTE_POS, sizes) if sizes else coords()
+    reads = zip(sources, walks[len(targets) :], strict=True)
+    found = with_checks(
+        function, *[x if walk is None else x[_position(x, walk, at)] for x, walk in reads]
+    )
+    results = found if isinstance(found, tuple) else (found,)
+    for target, walk, value in zip(targets, walks[: len(targets)], results, strict=True):
+        target[_position(target, walk, at)] = value
+
+
+@functools.lru_cache(maxsize=4096)
+def _arrange(
+    shape: Shape, strides: tuple[Shape, ...]
+) -> tuple[Shape, list[tuple[_Walk, Shape, Shape, int]]]:
+    """The launch's shape, which follows the first tensor's memory, and each tensor's view."""
+    order = by_stride(range(len(shape)), strides[0])
+    sizes, steps = merged([shape[k] for k in order], [[each[k] for k in order] for each in strides])
+    views = []
+    for step in steps:
+        axes = tuple(axis for axis, stride in enumerate(step) if stride)
+        walk = interned(_Walk(axes, tuple(step[k] < 0 for k in axes)))
+        offset = sum(min(step[k], 0) * (sizes[k] - 1) for k in axes)
+        views.append(
+            (walk, tuple(sizes[k] for k in axes), tuple(abs(step[k]) for k in axes), offset)
+        )
+    return sizes or (1,), views
+
+
+def map_into(
+    function: Callable[..., Dynamic], targets: Operand | Sequence[Operand], *sources: Dynamic
+) -> None:
+    """Store `function(*sources)` at each position of the targets, which have one shape.
+
+    A source that is an `Operand` broadcasts, and any other is passed whole, as to a kernel. A
+    target may be a source, but must not otherwise overlap one.
+    """
+    outs = [targets] if isinstance(targets, Operand) else list(targets)
+    shape = outs[0].shape
+    tensors = outs + [x.broadcast(shape) for x in sources if isinstance(x, Operand)]
+    if 0 in shape:
+        return
+    sizes, views = _arrange(shape, tuple(x.strides for x in tensors))
+    placed = ((view[0], x.strided(*view[1:]).value) for x, view in zip(tensors, views, strict=True))
+    pairs = [next(placed) if isinstance(x, Operand) else (None, x) for x in (*outs, *sources)]
+    walks, values = zip(*pairs, strict=True)
+    flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
+    kind = getattr(function, "__code__", None), walks, flat, *(x.dtype for x in tensors)
+    kernel_for(_map, kind).over(math.prod(sizes) if flat else sizes)(
+        function, values[: len(outs)], values[len(outs) :], divisors(sizes) if flat else (), walks
+    )

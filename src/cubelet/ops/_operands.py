@@ -1,0 +1,166 @@
+"""Views of any library's tensors, which cost no copy, and new tensors in the same library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cubelet.devices.tensor import DeviceTensor
+from cubelet.errors import LaunchError
+from cubelet.lang.dtypes import DType
+from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import Shape, merged
+from cubelet.ops._results import empty_like, require_tensor
+from cubelet.runtime import observers
+from cubelet.runtime.dlpack import packed
+from cubelet.runtime.staging import host_view
+from cubelet.runtime.tensors import TensorArgument, is_contiguous, is_cupy, is_torch
+
+
+@dataclass(slots=True)
+class Operand:
+    """Elements of `base`, of which the first is `offset` elements from its own first."""
+
+    base: Dynamic
+    whole: TensorArgument
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.whole.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return is_contiguous(self.shape, self.strides)
+
+    @property
+    def argument(self) -> TensorArgument:
+        """Its place in memory."""
+        whole = self.whole
+        address = whole.address + self.offset * whole.dtype.itemsize
+        layout = self.shape, self.strides, address
+        return TensorArgument(whole.owner, whole.dtype, *layout, whole.device, whole.read_only)
+
+    @property
+    def value(self) -> Dynamic:
+        """What a launch takes. It is of the base's library, so launches use that one's stream.
+
+        PyTorch has no negative strides, so a view that adds one can go only to `map_into`.
+        """
+        base, whole = self.base, self.whole
+        if not self.offset and self.shape == whole.shape and self.strides == whole.strides:
+            return base
+        if is_torch(base):
+            start = base.storage_offset() + (self.offset if self.size else 0)
+            return base.detach().as_strided(self.shape, self.strides, start)
+        if isinstance(base, DeviceTensor):
+            return base._view(self.shape, self.strides, self.offset)
+        view, size = self.argument, whole.dtype.itemsize
+        if whole.device is None:
+            array = host_view(view, view.address)
+            array.flags.writeable = whole.read_only is None
+            return array
+        if is_cupy(base):
+            strides = tuple(stride * size for stride in self.strides)
+            return type(base)(self.shape, base.dtype, base.data + self.offset * size, strides)
+        return DeviceTensor._concrete._borrow(view)
+
+    def new(self, shape: Sequence[int], dtype: DType | None = None) -> Operand:
+        """A contiguous tensor that lives where this one does. Its elements have not been set."""
+        like = self.base
+        if self.whole.device is None and not (is_torch(like) or isinstance(like, DeviceTensor)):
+            like = _HOST
+        return operand(empty_like(like, tuple(shape), dtype or self.dtype), "a result")
+
+    def numpy(self) -> Dynamic:
+        """Its elements on the host, not always as a copy. This waits for the device."""
+        observers.refuse_reading()
+        value, device = self.value, self.whole.device
+        if isinstance(value, DeviceTensor):
+            return np.asarray(value)
+        if device is None:
+            return host_view(view := self.argument, view.address)
+        return np.asarray(DeviceTensor._concrete._borrow(self.argument))
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Operand:
+        """Any view. The caller answers for its staying inside this one."""
+        return Operand(self.base, self.whole, tuple(shape), tuple(strides), self.offset + offset)
+
+    def permute(self, axes: Sequence[int]) -> Operand:
+        """It may also leave out axes, at their first index."""
+        return self.strided([self.shape[k] for k in axes], [self.strides[k] for k in axes])
+
+    def move(self, source: int, target: int) -> Operand:
+        """With one axis in another position."""
+        axes = list(range(self.ndim))
+        axes.insert(target % self.ndim, axes.pop(source))
+        return self.permute(axes)
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Operand:
+        shape, strides = list(self.shape), list(self.strides)
+        assert not length or 0 <= start + (length - 1) * step < shape[axis] > start >= 0
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return self.strided(shape, strides, start * self.strides[axis] if length else 0)
+
+    def select(self, axis: int, position: int) -> Operand:
+        others = [k for k in range(self.ndim) if k != axis % self.ndim]
+        return self.narrow(axis, position, 1).permute(others)
+
+    def flip(self, axis: int) -> Operand:
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def expand(self, axis: int, size: int = 1) -> Operand:
+        """With a new axis, along which the elements repeat."""
+        shape, strides, at = list(self.shape), list(self.strides), axis % (self.ndim + 1)
+        shape.insert(at, size)
+        strides.insert(at, 0)
+        return self.strided(shape, strides)
+
+    def broadcast(self, shape: Shape, name: str = "a tensor") -> Operand:
+        if shape == self.shape:
+            return self
+        added = len(shape) - self.ndim
+        if added < 0 or any(
+            a not in (1, b) for a, b in zip(self.shape, shape[added:], strict=True)
+        ):
+            raise LaunchError(f"{name} of shape {self.shape} does not broadcast to {shape}")
+        kept = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.strided(shape, (*[0] * added, *kept))
+
+    def view(self, shape: Sequence[int]) -> Operand | None:
+        """The same elements in row-major order with another shape, if strides can say that."""
+        assert math.prod(shape) == self.size
+        if self.is_contiguous:
+            return self.strided(shape, packed(tuple(shape)))
+        sizes, (steps,) = merged(self.shape, [self.strides])
+        runs, strides, left, stride = list(zip(sizes, steps, strict=True)), [], 1, 1
+        for size in reversed(shape):
+            if left == 1 and size != 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride if size != 1 else 0)
+            left, stride = left // size, stride * size
+        return self.strided(shape, strides[::-1])
+
+
+_HOST = np.empty(0)
+
+
+def operand(value: Dynamic, name: str) -> Operand:
+    """The argument called `name`, which must be a tensor."""
+    whole = require_tensor(value, name)
+    return Operand(value, whole, whole.shape, whole.strides)

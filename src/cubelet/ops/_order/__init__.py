@@ -1,0 +1,3 @@
+"""Sorting, selecting and searching."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Quantised tensors."""
+
+__all__: list[str] = []

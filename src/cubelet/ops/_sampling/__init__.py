@@ -1,0 +1,3 @@
+"""Pooling and resampling."""
+
+__all__: list[str] = []
