@@ -4,6 +4,7 @@ import zlib
 
 import pytest
 
+from cubelet.ops import _teams
 from draws import Draw
 
 
@@ -15,3 +16,16 @@ def draw(request):
     drawn = Draw(zlib.crc32(f"{request.function.__name__}{case}".encode()))
     yield drawn
     drawn.require_nothing_else_written()
+
+
+@pytest.fixture(params=_teams.Scope, ids=lambda scope: scope.name.lower())
+def scope(request, monkeypatch):
+    """Lines go to each kind of team in turn."""
+    monkeypatch.setattr(_teams, "best_scope", lambda *_: request.param)
+    return request.param
+
+
+@pytest.fixture(params=[1, 40], ids=["whole", "parts"])
+def parts(request, monkeypatch):
+    """Long lines stay whole, and then are cut."""
+    monkeypatch.setattr(_teams, "parts_wanted", lambda *_: request.param)

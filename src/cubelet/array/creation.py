@@ -17,6 +17,7 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.lang.values.storage import local
+from cubelet.ops._numbers import element_type
 from cubelet.runtime import observers, placement, shapes
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.staging import host_view
@@ -24,33 +25,17 @@ from cubelet.runtime.tensors import as_tensor, is_torch
 from cubelet.runtime.tracebacks import entry_point
 
 
-def _element_type(dtype: object) -> DType:
-    if isinstance(dtype, str) and dtype in ("i8", "u8"):
-        raise LaunchError(
-            f"{dtype!r} is ambiguous: NumPy counts bytes, and Cubelet counts bits",
-            f"write cb.{dtype} or cb.{dtype[0]}64",
-        )
-    found = dtypes.find_dtype(dtype)
-    if found is None:
-        raise LaunchError(
-            f"{dtype!r} is not a type that an array can hold", "use one such as cb.f32"
-        )
-    return dtypes.i64 if found is dtypes.index else found
-
-
 @entry_point
 def empty(shape: Dynamic, dtype: object = dtypes.f32, device: Device | str | None = None) -> Array:
     """An array whose elements have not been set."""
-    return Array._new(
-        placement.device(device), _element_type(dtype), shapes.sizes(shape, "a shape")
-    )
+    return Array._new(placement.device(device), element_type(dtype), shapes.sizes(shape, "a shape"))
 
 
 @entry_point
 def zeros(shape: Dynamic, dtype: object = dtypes.f32, device: Device | str | None = None) -> Array:
     """An array of zeros."""
     sizes = shapes.sizes(shape, "a shape")
-    array = Array._new(placement.device(device), _element_type(dtype), sizes, zeroed=True)
+    array = Array._new(placement.device(device), element_type(dtype), sizes, zeroed=True)
     if observers.recording.get() is not None:
         _clear.over(array.size)(array)
     return array
@@ -72,7 +57,7 @@ def asarray(
     """
     x = _borrowed(x)
     home = x.device if isinstance(x, Array) and device is None else placement.device(device)
-    wanted = None if dtype is None else _element_type(dtype)
+    wanted = None if dtype is None else element_type(dtype)
     if isinstance(x, Array) and x.device is home and wanted in (None, x.dtype):
         if not copy or home.supports(x.dtype):
             return x._copy() if copy else x
@@ -83,7 +68,7 @@ def asarray(
     converts = wanted is not None and (source.dtype != wanted.dtype or rounds)
     if copy is False and (converts or home._memory is not None or not _shares(x)):
         raise LaunchError(f"this cannot become an array on {home} without a copy")
-    element = x.dtype if isinstance(x, Array) else _element_type(source.dtype)
+    element = x.dtype if isinstance(x, Array) else element_type(source.dtype)
     element, source = (
         wanted or element,
         np.asarray(wanted(source)) if wanted and converts else source,

@@ -7,30 +7,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubelet.lang.dtypes import DType
-from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.casts import cast
 from cubelet.ops import _transposing
 from cubelet.ops._map import map_into
 from cubelet.ops._operands import Operand
-
-
-@func
-def _converted(value: Dynamic, dtype: DType) -> Dynamic:
-    return value if value.dtype is dtype else cast(value, dtype)
 
 
 def copy_into(target: Operand, source: Operand) -> Operand:
     """The source broadcasts and is cast. The two must not overlap."""
     source = source.broadcast(target.shape)
     if not _transposing.tiled_copy(target, source):
-        map_into(_converted, target, source, target.dtype)
+        map_into(_transposing.converted, target, source, target.dtype)
     return target
 
 
 def fill(target: Operand, value: float) -> Operand:
     """The caller has checked that the target's type holds the value."""
-    map_into(_converted, target, np.asarray(value).astype(target.dtype.dtype)[()], target.dtype)
+    map_into(
+        _transposing.converted,
+        target,
+        np.asarray(value).astype(target.dtype.dtype)[()],
+        target.dtype,
+    )
     return target
 
 

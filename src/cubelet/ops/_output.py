@@ -73,11 +73,14 @@ def outputs(
         Output(None if out is None else out[k], *form, inputs, in_place=in_place, packed=packed)
         for k, form in enumerate(forms)
     ]
-    given = [each._out.whole for each in found if each._out is not None]
-    for a, b in itertools.combinations(given, 2):
-        if overlap(a, b) and np.shares_memory(host_view(a, a.address), host_view(b, b.address)):
-            raise LaunchError("the tensors in 'out' overlap each other")
+    require_apart([each._out for each in found if each._out is not None], "the tensors in 'out'")
     return found
+
+
+def require_apart(tensors: Sequence[Operand], names: str) -> None:
+    for a, b in itertools.combinations([x.whole for x in tensors], 2):
+        if overlap(a, b) and np.shares_memory(host_view(a, a.address), host_view(b, b.address)):
+            raise LaunchError(f"{names} overlap each other")
 
 
 def _writable(out: Dynamic, shape: Shape, dtype: DType) -> Operand:

@@ -25,15 +25,17 @@ def require_tensor(value: Dynamic, name: str) -> TensorArgument:
     return tensor
 
 
-def require_output(out: Dynamic, shape: tuple[int, ...], dtype: DType | None) -> TensorArgument:
-    target = require_tensor(out, "out")
+def require_output(
+    out: Dynamic, shape: tuple[int, ...], dtype: DType | None, name: str = "out"
+) -> TensorArgument:
+    target = require_tensor(out, name)
     if target.shape != shape or (dtype is not None and target.dtype is not dtype):
         raise LaunchError(
-            f"'out' must be {dtype or 'a tensor'} of shape {shape}, "
+            f"'{name}' must be {dtype or 'a tensor'} of shape {shape}, "
             f"not {target.dtype} of shape {target.shape}"
         )
     if target.read_only is not None or overlaps_itself(target):
-        raise LaunchError(f"'out' cannot be written: {target.read_only or 'it overlaps itself'}")
+        raise LaunchError(f"'{name}' cannot be written: {target.read_only or 'it overlaps itself'}")
     return target
 
 

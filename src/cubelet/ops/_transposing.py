@@ -1,10 +1,118 @@
-"""Copies in square tiles, so that both tensors are walked along their own innermost axes."""
+"""Copies in square tiles, so that both tensors are walked along their own innermost axes.
+
+The target's rows are its last axis, and the source runs along the axis before that.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import DType
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.casts import cast
+from cubelet.lang.values.planes import plane_shuffle_xor, sync_cube
+from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS
+from cubelet.lang.values.storage import shared
+from cubelet.ops._axes import by_stride, divisors, merged, unravel
 from cubelet.ops._operands import Operand
+from cubelet.ops._recipes import kernel_for
+from cubelet.runtime.placement import place
+from cubelet.std.division import FastDivmod
+
+# With a side shorter than this, most of a tile would be empty.
+_LEAST_SIDE = 8
+_SIMD_SIDE, _SIDES, _UNITS = 128, (64, 32), 256
+
+
+@func
+def converted(value: Dynamic, dtype: DType) -> Dynamic:
+    return value if value.dtype is dtype else cast(value, dtype)
+
+
+def _through_shared(
+    source: Tensor, target: Tensor, tiles: tuple[FastDivmod | None, ...], side: Comptime[int]
+) -> None:
+    *batch, down, across = unravel(CUBE_POS, tiles)
+    top, left, (rows, columns) = down * side, across * side, target.shape[-2:]
+    # The extra column puts the elements of a column in different banks.
+    tile = shared((side, side + 1), target.dtype)
+    places = [divmod(UNIT_POS + k * CUBE_DIM, side) for k in range(side * side // CUBE_DIM)]
+    # Past the edge it reads the last element again, so that no branch holds back the loads.
+    values = [source[*batch, min(top + i, rows - 1), min(left + j, columns - 1)] for j, i in places]
+    for (j, i), value in zip(places, values, strict=True):
+        tile[j, i] = converted(value, target.dtype)
+    sync_cube()
+    for i, j in places:
+        if top + i < rows and left + j < columns:
+            target[*batch, top + i, left + j] = tile[j, i]
+
+
+@func
+def _turned(lines: list[Dynamic]) -> list[Dynamic]:
+    """Lane i of value j becomes lane j of value i, by swapping ever larger blocks."""
+    for level in unroll(range(PLANE_DIM.bit_length() - 1)):
+        bit = 1 << level
+        lines = [
+            where((UNIT_POS ^ k) & bit != 0, plane_shuffle_xor(lines[k ^ bit], bit), line)
+            for k, line in enumerate(lines)
+        ]
+    return lines
+
+
+def _through_registers(
+    source: Tensor, target: Tensor, tiles: tuple[FastDivmod | None, ...], side: Comptime[int]
+) -> None:
+    *batch, down, across = unravel(CUBE_POS, tiles)
+    rows, columns = target.shape[-2:]
+
+    def move(top: Dynamic, left: Dynamic, inside: Callable[..., Dynamic]) -> None:
+        i, j = top + UNIT_POS, left + UNIT_POS
+        corner = source[*batch, top, left]
+        lines = [
+            source[*batch, i, left + k] if inside(i, left + k) else corner for k in range(PLANE_DIM)
+        ]
+        for k, line in unroll(enumerate(_turned([converted(v, target.dtype) for v in lines]))):
+            if inside(top + k, j):
+                target[*batch, top + k, j] = line
+
+    for top in range(down * side, min(down * side + side, rows), PLANE_DIM):
+        for left in range(across * side, min(across * side + side, columns), PLANE_DIM):
+            if top + PLANE_DIM <= rows and left + PLANE_DIM <= columns:
+                move(top, left, lambda i, j: True)
+            else:
+                move(top, left, lambda i, j: (i < rows) & (j < columns))
 
 
 def tiled_copy(target: Operand, source: Operand) -> bool:
     """Copy, if tiles suit these tensors."""
-    return False
+    if source.strides == target.strides or min(*source.strides, *target.strides) < 0:
+        return False
+    order = by_stride(range(target.ndim), target.strides)
+    target, source = target.permute(order), source.permute(order)
+    sizes, (reads, writes) = merged(target.shape, [source.strides, target.strides])
+    if not sizes or not reads[-1] or not target.size:
+        return False
+    inner = by_stride(range(len(sizes)), reads)[-1]
+    if inner == len(sizes) - 1 or min(sizes[inner], sizes[-1]) < _LEAST_SIDE:
+        return False
+    target, source = (
+        x.strided(sizes, each).move(inner, -2) for x, each in ((target, writes), (source, reads))
+    )
+    device = place([target.whole, source.whole])
+    if device.is_simd:
+        function, side, units = _through_registers, _SIMD_SIDE, device.plane_dim
+    else:
+        room = device.max_shared_bytes // 2 // max(target.dtype.itemsize, 4)
+        side = next(
+            (n for n in _SIDES if n * (n + 1) <= room and n <= min(target.shape[-2:])), _SIDES[-1]
+        )
+        function, units = _through_shared, min(_UNITS, device.max_cube_dim)
+    tiles = (*target.shape[:-2], *(-(-size // side) for size in target.shape[-2:]))
+    kernel = kernel_for(function, (side, len(tiles), source.dtype, target.dtype))
+    kernel[math.prod(tiles), units](source.value, target.value, divisors(tiles), side)
+    return True

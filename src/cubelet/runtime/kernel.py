@@ -212,6 +212,13 @@ class Kernel:
                         del table[next(iter(table))]
         return special
 
+    @contextlib.contextmanager
+    def _traced(self, device: Device, *values: Dynamic) -> Iterator[Specialisation]:
+        """Runs only the front end, unless its last result is good. No other thread compiles."""
+        arguments = Arguments(self._names, self._notes, values, (1,))
+        with _compiling:
+            yield self._find(device, self.over(1)._key(arguments, device._target), arguments)
+
 
 class Launch:
     """A kernel with a shape. Call it with the kernel's arguments."""

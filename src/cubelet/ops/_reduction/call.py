@@ -1,0 +1,78 @@
+"""Arranges a reduction's axes, chooses its teams, and cuts long lines into parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cubelet.devices.device import Device
+from cubelet.ops import _teams
+from cubelet.ops._axes import Shape, by_stride, divisors, merged
+from cubelet.ops._operands import Operand
+from cubelet.ops._reduction.kernel import Cuts, reduce_parts
+from cubelet.ops._reduction.reducers import Extreme, Reducer, staged
+from cubelet.ops._teams import Team, by_lines, run_length, team_of
+from cubelet.runtime.placement import place
+
+# A part has at least this many steps, or it would not repay the joining.
+_LEAST_STEPS = 8
+# Rows shorter than this would leave lanes idle.
+_SHORT_ROW = 32
+
+
+def reduce_into(
+    reducer: Reducer, targets: Sequence[Operand], sources: Sequence[Operand], axes: Shape
+) -> None:
+    """The sources have one shape. The targets have it too, but with a size of 1 on `axes`."""
+    if not targets[0].size:
+        return
+    device = place([x.whole for x in (*targets, *sources)])
+    views = by_lines([*sources, *targets], axes)
+    kept = views[0].ndim - len(axes)
+    sources = _by_rows(views[: len(sources)], kept, ordered=isinstance(reducer, Extreme))
+    targets = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
+    first, lines = sources[0], sources[0].shape[:kept]
+    scope = _teams.best_scope(first, kept, device)
+    team = team_of(scope, device, run := run_length(first, device), 8 if run == 1 else 4)
+    parts, cuts = _cut(first.shape, kept, team, sum(t.itemsize for t in reducer.types), device)
+    stage, states = reducer, targets
+    if parts > 1:
+        stage = staged(reducer, pauses=True)
+        states = [targets[0].new((parts, *lines), dtype) for dtype in reducer.types]
+    kind = type(reducer), parts > 1, first.ndim, first.dtype, states[0].dtype
+    launch, tasks = team.launch(reduce_parts, (parts, *lines), kind)
+    launch(
+        stage, tuple(x.value for x in sources), tuple(x.value for x in states), tasks, cuts, team
+    )
+    if parts > 1:
+        reduce_into(staged(reducer, resumes=True), targets, states, (0,))
+
+
+def _by_rows(sources: Sequence[Operand], kept: int, *, ordered: bool) -> list[Operand]:
+    """Merges the reduced axes, and puts the best to walk last. Positions need them `ordered`."""
+    first, axes = sources[0], list(range(kept, sources[0].ndim))
+    axes = axes if ordered else by_stride(axes, first.strides)
+    sizes, steps = merged(
+        [first.shape[k] for k in axes], [[x.strides[k] for k in axes] for x in sources]
+    )
+    if not sizes or 0 in sizes:
+        sizes, steps = (math.prod(sizes),), [(1,)] * len(sources)
+    views = [
+        x.strided(x.shape[:kept] + sizes, x.strides[:kept] + step)
+        for x, step in zip(sources, steps, strict=True)
+    ]
+    if sizes[-1] < _SHORT_ROW < max(sizes) and not ordered:
+        return [x.move(kept + sizes.index(max(sizes)), -1) for x in views]
+    return views
+
+
+def _cut(shape: Shape, kept: int, team: Team, state_bytes: int, device: Device) -> tuple[int, Cuts]:
+    row_count, steps = math.prod(shape[kept:-1]), max(1, -(-shape[-1] // team.step))
+    wanted = _teams.parts_wanted(team, math.prod(shape[:kept]), state_bytes, device)
+    rows = min(row_count, max(-(-row_count // wanted), -(-_LEAST_STEPS // steps)))
+    bands = -(-row_count // rows)
+    span = min(steps, max(-(-steps // (wanted // bands)), _LEAST_STEPS))
+    pieces = -(-steps // span)
+    _, divisor = divisors((bands, pieces))
+    assert divisor is not None
+    return bands * pieces, Cuts(divisors(shape[kept:-1]), row_count, rows, divisor, span)

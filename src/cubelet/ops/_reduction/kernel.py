@@ -1,0 +1,81 @@
+"""The one reduction kernel. A team reduces part of a line, and the order is the same every time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import unravel
+from cubelet.ops._reduction.reducers import Item, Reducer
+from cubelet.ops._teams import State, Tasks, Team
+from cubelet.std.division import FastDivmod
+
+# A running sum starts afresh after this many steps, so that rounding errors stay small.
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """A line has rows along the last axis. A part is some `rows`, by some `steps` of each."""
+
+    sizes: tuple[FastDivmod | None, ...]
+    row_count: int
+    rows: int
+    pieces: FastDivmod
+    steps: int
+
+
+@func
+def fold(
+    reducer: Reducer, team: Team, read: Callable[[Dynamic], Item], start: Dynamic, stop: Dynamic
+) -> State:
+    """The state of this member's elements in a range. Each is read once."""
+    total, whole = reducer.start(), stop - (stop - start) % team.step
+    for block in range(start, whole, _BLOCK * team.step):
+        state = reducer.start()
+        for base in range(block, min(block + _BLOCK * team.step, whole), team.step):
+            state = reducer.absorb(state, [read(j) for j in team.places(base)])
+        total = reducer.combine(total, state)
+    for j in range(whole + team.member, stop, team.width):
+        total = reducer.absorb(total, [read(j)])
+    return total
+
+
+def reduce_parts(
+    reducer: Reducer,
+    sources: tuple[Tensor, ...],
+    targets: tuple[Tensor, ...],
+    tasks: Tasks | None,
+    cuts: Cuts,
+    team: Comptime[Team],
+) -> None:
+    """The sources' axes are the lines', the rows' and one more. The targets' are part and line."""
+    part, *line = team.task(tasks)
+    length = sources[0].shape[-1]
+    band, piece = divmod(part, cuts.pieces) if cuts.sizes else (0, part)
+    start = piece * cuts.steps * team.step
+    stop = min(start + cuts.steps * team.step, length)
+
+    def of_row(row: Dynamic) -> State:
+        at = (*line, *unravel(row, cuts.sizes))
+        return fold(
+            reducer,
+            team,
+            lambda j: (tuple(x[*at, j] for x in sources), row * length + j),
+            start,
+            stop,
+        )
+
+    if cuts.sizes:
+        state = reducer.start()
+        for row in range(band * cuts.rows, min((band + 1) * cuts.rows, cuts.row_count)):
+            state = reducer.combine(state, of_row(row))
+    else:
+        state = of_row(0)
+    results = reducer.finish(team.join(state, reducer.combine))
+    if team.member == 0:
+        for target, value in zip(targets, results, strict=True):
+            target[part, *line] = value

@@ -1,0 +1,62 @@
+"""Chooses a scan's teams. Few long lines are cut into parts, whose totals are scanned first.
+
+No cube waits for another, so this needs no promise of forward progress, and sums repeat exactly.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+from cubelet.ops import _teams
+from cubelet.ops._operands import Operand
+from cubelet.ops._reduction.folds import fold
+from cubelet.ops._reduction.reducers import Reducer, staged
+from cubelet.ops._scan.kernel import scan_parts
+from cubelet.ops._teams import Scope, by_lines, run_length, team_of
+from cubelet.runtime.placement import place
+
+# Parts read the source twice, so they must bring at least this much more parallelism.
+_LEAST_PARTS = 16
+_LEAST_STEPS = 4
+
+
+def scan_into(
+    reducer: Reducer,
+    targets: Sequence[Operand],
+    sources: Sequence[Operand],
+    axis: int,
+    *,
+    reverse: bool = False,
+) -> None:
+    """All have one shape. A target may be a source, but must not otherwise overlap one."""
+    if not targets[0].size:
+        return
+    device = place([x.whole for x in (*targets, *sources)])
+    views = by_lines([*sources, *targets], (axis,))
+    first, (*lines, length) = views[0], views[0].shape
+    scope, run = _teams.best_scope(first, len(lines), device), run_length(first, device)
+    team = team_of(scope, device, 2 if scope is Scope.UNIT else run, 2 if run > 4 else 4)
+    state_bytes = sum(dtype.itemsize for dtype in reducer.types)
+    wanted = _teams.parts_wanted(team, math.prod(lines), state_bytes, device)
+    steps = -(-length // team.step)
+    span = max(-(-steps // wanted), _LEAST_STEPS)
+    span = span if -(-steps // span) >= _LEAST_PARTS else steps
+    parts, values = -(-steps // span), tuple(x.value for x in views)
+    inputs, outputs = values[: len(sources)], values[len(sources) :]
+    kind, carries = (type(reducer), first.dtype, views[-1].dtype, reverse, parts > 1), ()
+    if parts > 1:
+        totals = [targets[0].new((parts - 1, *lines), dtype) for dtype in reducer.types]
+        carries = tuple(x.value for x in totals)
+        launch, tasks = team.launch(scan_parts, totals[0].shape, kind)
+        launch(reducer, inputs, (), carries, tasks, span, team, reverse)
+        scan_into(staged(reducer, resumes=True, pauses=True), totals, totals, 0)
+    launch, tasks = team.launch(scan_parts, (parts, *lines), kind)
+    launch(reducer, inputs, outputs, carries, tasks, span, team, reverse)
+
+
+def sums_into(target: Operand, source: Operand, axis: int) -> None:
+    """Inclusive sums in the target's type, or in f32 if that is a narrower float."""
+    # Adding -0.0 changes nothing, not even the sign of a zero.
+    scan_into(fold(operator.add, -0.0, target.dtype), [target], [source], axis % source.ndim)

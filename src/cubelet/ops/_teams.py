@@ -1,0 +1,230 @@
+"""Who takes a line of a tensor: a unit, a plane or a cube. Reductions, scans and norms share it.
+
+A team walks its line in steps. In each, every member takes `ways` runs of `run` neighbouring
+elements, and the members' runs lie side by side, so that accesses are whole vectors.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cubelet.devices.device import Device
+from cubelet.lang.evaluator.builtins import terminate
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values import positions
+from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.planes import (
+    plane_broadcast,
+    plane_shuffle_up,
+    plane_shuffle_xor,
+    sync_cube,
+)
+from cubelet.lang.values.storage import shared
+from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._operands import Operand
+from cubelet.ops._planning import interned, processors
+from cubelet.ops._recipes import kernel_for
+from cubelet.runtime.kernel import Launch
+from cubelet.runtime.shapes import Planes
+from cubelet.std.division import FastDivmod
+
+State = tuple[Dynamic, ...]
+Combine = Callable[[State, State], State]
+
+_VECTOR_BYTES = 16
+_CUBE_UNITS, _MOST_PLANES = 256, 32
+# Fewer lines than this side by side would leave most of a plane idle.
+_NARROW = 8
+_SIMD_TEAMS = 256
+# A GPU's processor holds this many units, and several waves of them even out the end.
+_RESIDENT_UNITS, _WAVES = 2048, 4
+# The rest of 1 MiB is for the rounds that join the parts.
+_SCRATCH_BYTES = 7 << 17
+
+
+class Scope(enum.Enum):
+    UNIT = enum.auto()
+    PLANE = enum.auto()
+    CUBE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """The shape that has an element for each team of a launch."""
+
+    sizes: tuple[FastDivmod | None, ...]
+    count: int
+
+
+@dataclass(frozen=True)
+class Team:
+    scope: Scope
+    # The team's own units, and the planes of a cube, which may hold several teams.
+    width: int
+    planes: int
+    run: int
+    ways: int
+
+    @property
+    def step(self) -> int:
+        return self.width * self.run * self.ways
+
+    def launch(
+        self, function: Callable[..., None], shape: Shape, kind: tuple[object, ...]
+    ) -> tuple[Launch, Tasks | None]:
+        """A team for each index of a shape. Launches of one `kind` share a kernel object."""
+        count = math.prod(shape)
+        kernel, tasks = (
+            kernel_for(function, (self, len(shape), kind)),
+            Tasks(divisors(shape), count),
+        )
+        if self.scope is Scope.UNIT:
+            return (
+                (kernel.over(shape), None) if shape[-1] >= _NARROW else (kernel.over(count), tasks)
+            )
+        cubes = count if self.scope is Scope.CUBE else -(-count // self.planes)
+        return kernel[cubes, Planes(self.planes)], tasks
+
+    @func
+    def task(self, tasks: Tasks | None) -> tuple[Dynamic, ...]:
+        """This team's index. One that has none ends here."""
+        if tasks is None:
+            return tuple(positions.coords())
+        if self.scope is Scope.UNIT:
+            return unravel(positions.ABSOLUTE_POS, tasks.sizes)
+        if self.scope is Scope.CUBE or self.planes == 1:
+            return unravel(positions.CUBE_POS, tasks.sizes)
+        task = positions.CUBE_POS * self.planes + positions.PLANE_POS
+        if task >= tasks.count:
+            terminate()
+        return unravel(task, tasks.sizes)
+
+    @property
+    @func
+    def member(self) -> Dynamic:
+        if self.scope is Scope.UNIT:
+            return 0
+        return positions.UNIT_POS if self.scope is Scope.CUBE else positions.UNIT_POS_PLANE
+
+    @func
+    def runs(self, start: Dynamic) -> list[Dynamic]:
+        """Where this member's runs begin in the step from `start`."""
+        return [start + (way * self.width + self.member) * self.run for way in range(self.ways)]
+
+    @func
+    def places(self, start: Dynamic) -> list[Dynamic]:
+        """This member's elements in the step from `start`, in order."""
+        return [first + k for first in self.runs(start) for k in range(self.run)]
+
+    @func
+    def join(self, state: State, combine: Combine) -> State:
+        """All the members' states as one, on every member."""
+        if self.scope is Scope.UNIT:
+            return state
+        for level in unroll(range(positions.PLANE_DIM.bit_length() - 1)):
+            state = combine(state, tuple(plane_shuffle_xor(v, 1 << level) for v in state))
+        if self.scope is Scope.PLANE:
+            return state
+        joined: State = tree(of_each_plane(state), combine)
+        return joined
+
+
+@func
+def of_each_plane(state: State) -> list[State]:
+    """The states that the cube's planes hold on their first lanes."""
+    slots = [shared(positions.PLANE_COUNT, value.dtype) for value in state]
+    if positions.UNIT_POS_PLANE == 0:
+        for slot, value in zip(slots, state, strict=True):
+            slot[positions.PLANE_POS] = value
+    sync_cube()
+    found = [tuple(slot[plane] for slot in slots) for plane in range(positions.PLANE_COUNT)]
+    # In a loop, the next round must not overwrite what a slower plane is still reading.
+    sync_cube()
+    return found
+
+
+@func
+def tree(items: Sequence[Dynamic], combine: Callable[..., Dynamic]) -> Dynamic:
+    """Combines neighbours in pairs, which keeps the order and shortens the chain of rounding."""
+    if len(items) == 1:
+        return items[0]
+    half = len(items) // 2
+    return combine(tree(items[:half], combine), tree(items[half:], combine))
+
+
+@func
+def choose(condition: Dynamic, a: State, b: State) -> State:
+    return tuple(where(condition, x, y) for x, y in zip(a, b, strict=True))
+
+
+@func
+def plane_scan(state: State, identity: State, combine: Combine) -> tuple[State, State, State]:
+    """What the lanes before this one combine to; the same with this one; and all the lanes."""
+    lane = positions.UNIT_POS_PLANE
+    for level in unroll(range(positions.PLANE_DIM.bit_length() - 1)):
+        earlier = tuple(plane_shuffle_up(v, 1 << level) for v in state)
+        state = choose(lane >= 1 << level, combine(earlier, state), state)
+    before = choose(lane > 0, tuple(plane_shuffle_up(v, 1) for v in state), identity)
+    return before, state, tuple(plane_broadcast(v, positions.PLANE_DIM - 1) for v in state)
+
+
+@functools.cache
+def team_of(scope: Scope, device: Device, run: int, ways: int, units: int = _CUBE_UNITS) -> Team:
+    """`units` is the size of a cube, where that is free to choose."""
+    lanes = device.plane_dim
+    if scope is Scope.UNIT:
+        return interned(Team(scope, 1, 1, 1, run * ways))
+    planes = max(1, min(min(units, device.max_cube_dim) // lanes, _MOST_PLANES))
+    if scope is Scope.PLANE:
+        return interned(Team(scope, lanes, 1 if device.is_simd else planes, run, ways))
+    return interned(Team(scope, lanes * planes, planes, run, ways))
+
+
+def run_length(x: Operand, device: Device) -> int:
+    """How many neighbours along the last axis one unit should take, so as to load 16 bytes."""
+    run = min(_VECTOR_BYTES // x.dtype.itemsize, 8)
+    aligned = x.strides[-1] == 1 and not any(stride % run for stride in x.strides[:-1])
+    return run if aligned and not device.is_simd else 1
+
+
+def best_scope(x: Operand, kept: int, device: Device) -> Scope:
+    """Who should take each line along the last axis. The first `kept` axes number the lines."""
+    length, lanes = x.shape[-1], device.plane_dim
+    beside = x.shape[kept - 1] >= _NARROW and 0 < abs(x.strides[kept - 1]) < abs(x.strides[-1])
+    if beside or length < max(lanes // 2, 2):
+        return Scope.UNIT
+    return Scope.PLANE if device.is_simd or length <= 32 * lanes else Scope.CUBE
+
+
+def by_lines(tensors: Sequence[Operand], axes: Sequence[int]) -> list[Operand]:
+    """Views that have these axes last, after as few others as memory allows, but at least one."""
+    first = tensors[0]
+    others = by_stride([k for k in range(first.ndim) if k not in axes], first.strides)
+    lines, steps = merged(
+        [first.shape[k] for k in others], [[x.strides[k] for k in others] for x in tensors]
+    )
+    return [
+        x.strided(
+            (*(lines or (1,)), *(x.shape[k] for k in axes)),
+            (*(step or (0,)), *(x.strides[k] for k in axes)),
+        )
+        for x, step in zip(tensors, steps, strict=True)
+    ]
+
+
+def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> int:
+    """Into how many parts each line should be cut to fill the device, within 1 MiB of states.
+
+    On the CPU it does not depend on the number of threads, so neither do the results.
+    """
+    if device.is_simd:
+        teams = _SIMD_TEAMS * (device.plane_dim if team.scope is Scope.UNIT else 1)
+    else:
+        teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
+    return max(1, min(teams // lines, _SCRATCH_BYTES // (lines * state_bytes)))

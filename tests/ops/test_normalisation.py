@@ -1,0 +1,147 @@
+"""Softmax and the norms, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from torch.nn import functional
+
+import cubelet as cb
+from cubelet import ops
+from cubelet.ops._normalisation import call
+from draws import BF16, FLOATS, as_torch, assert_close, examples
+
+LINES = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
+
+
+@pytest.fixture(params=call.Strategy, ids=lambda strategy: strategy.name.lower())
+def strategy(request, monkeypatch):
+    monkeypatch.setattr(call, "choose", lambda *_: request.param)
+
+
+def compare(draw, name, x, *arguments, **options):
+    given = (as_torch(v) if isinstance(v, np.ndarray) else v for v in (x, *arguments))
+    expected = getattr(functional, name)(*given, **options).numpy()
+    found = getattr(ops, name)(x, *arguments, **options, out=draw.out(x.shape, x.dtype))
+    assert_close(found, expected, x.dtype, 16, 0 if name == "softmax" else 1)
+
+
+def compare_lines(draw, name, x, axes=1):
+    if "softmax" in name:
+        return compare(draw, name, x, -axes)
+    shape, count = x.shape[-axes:], 2 if name == "layer_norm" else 1
+    affine = [draw.tensor(shape, x.dtype) if draw.flag(0.7) else None for _ in range(count)]
+    compare(draw, name, x, shape, *affine, eps=0.01)
+
+
+@examples(5)
+@pytest.mark.parametrize("name", LINES)
+def test_each_agrees_with_pytorch(device, draw, name):
+    x = draw.tensor(draw.shape(), draw.one_of(FLOATS))
+    compare_lines(draw, name, x, draw.integer(1, x.ndim))
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [
+        ("softmax", 1160, "f4"),
+        ("softmax", 200, BF16),
+        ("log_softmax", 77, "f4"),
+        ("layer_norm", 2051, "f4"),
+        ("rms_norm", 520, "f2"),
+    ],
+)
+def test_each_strategy_agrees_with_pytorch(device, draw, strategy, name, length, dtype):
+    compare_lines(draw, name, draw.values((5, length), dtype))
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer_norm"])
+def test_each_team_streams_a_line(device, draw, scope, monkeypatch, name):
+    monkeypatch.setattr(call, "choose", lambda *_: call.Strategy.STREAMED)
+    compare_lines(draw, name, draw.values((9, 1100)))
+
+
+def test_each_strategy_works_in_place(device, draw, strategy):
+    x = draw.values((3, 700))
+    expected = as_torch(x).softmax(1).numpy()
+    assert_close(ops.softmax(x, out=x), expected, "f4", 16, 0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_each_strategy_treats_extremes_as_pytorch_does(device, draw, strategy, name):
+    x = np.full((5, 40), -np.inf, "f4")
+    x[0, 3:5], x[1, 0], x[2], x[3] = 1e30, np.inf, -1e30, 1
+    x[3, 9] = np.nan
+    expected = getattr(torch.from_numpy(x), name)(1).numpy()
+    assert_close(getattr(ops, name)(x), expected, "f4")
+
+
+def test_each_strategy_loses_nothing_to_the_mean(device, strategy):
+    found = ops.layer_norm(np.float32([20000, 20001, 20002, 20003] * 8), 32, eps=0)
+    assert_close(found, np.array([-1.5, -0.5, 0.5, 1.5] * 8) / 1.25**0.5, "f4")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_default_eps_of_rms_norm_is_pytorchs(dtype):
+    x = torch.full((2, 4), 1e-4, dtype=dtype)
+    torch.testing.assert_close(ops.rms_norm(x, 4), functional.rms_norm(x, (4,)))
+
+
+@examples(4)
+def test_group_norm_agrees_with_pytorch(device, draw):
+    groups, dtype = draw.integer(1, 4), draw.one_of(FLOATS)
+    shape = (draw.integer(2, 3), groups * draw.integer(2, 5), *draw.shape((0, 3), 200))
+    affine = [draw.tensor(shape[1:2], dtype) if draw.flag(0.7) else None for _ in range(2)]
+    compare(draw, "group_norm", draw.tensor(shape, dtype), groups, *affine, eps=0.01)
+
+
+@examples(3)
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_agrees_with_pytorch(device, draw, training):
+    shape = (draw.integer(2, 40), draw.integer(1, 20), *draw.shape((0, 2), 40))
+    x, (mean, variance, weight, bias) = (
+        draw.tensor(shape, draw.one_of(FLOATS)),
+        draw.values((4, shape[1])),
+    )
+    given = [x, mean, np.exp(variance), weight, bias]
+    theirs, options = (
+        list(map(as_torch, given)),
+        {"training": training, "momentum": 0.3, "eps": 0.01},
+    )
+    expected = functional.batch_norm(*theirs, **options).numpy()
+    given[1:] = [v.astype("f8" if x.dtype == "f8" else "f4") for v in given[1:]]
+    found = ops.batch_norm(*given, **options, out=draw.out(shape, x.dtype))
+    assert_close(found, expected, x.dtype, 16, 1)
+    for ours, updated in zip(given[1:3], theirs[1:3], strict=True):
+        assert_close(ours, updated.numpy(), ours.dtype, scale=1)
+
+
+def test_empty_tensors_give_empty_results(device):
+    x, running = np.zeros((0, 4, 3), "f4"), np.ones((2, 4), "f4")
+    assert ops.softmax(x, 0).shape == ops.layer_norm(x, 3).shape == x.shape
+    assert ops.group_norm(x, 2).shape == ops.batch_norm(x, *running, training=True).shape == x.shape
+    assert_array_equal(running, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.softmax(x, 2), "not an axis"),
+        (lambda x: ops.softmax(x.astype("i4")), "must hold floats"),
+        (lambda x: ops.layer_norm(x, 2), "not the end of"),
+        (lambda x: ops.layer_norm(x, 3, x), r"'weight' must have the shape \(3,\)"),
+        (lambda x: ops.rms_norm(x, 3, eps="small"), "'eps' must be a number"),
+        (lambda x: ops.group_norm(x, 2), "3 channels cannot be split"),
+        (lambda x: ops.group_norm(x[0], 1), "a channel axis"),
+        (lambda x: ops.batch_norm(x, None, None), "only training"),
+        (lambda x: ops.batch_norm(x[:1], None, None, training=True), "more than one value"),
+        (lambda x: ops.batch_norm(x, x[0], x[0], training=True), "overlap each other"),
+        (
+            lambda x: ops.batch_norm(x, x[0], np.broadcast_to(x[0, 0], 3), training=True),
+            "'running_var' cannot be written",
+        ),
+    ],
+)
+def test_bad_arguments_are_explained(call, message):
+    with pytest.raises(cb.LaunchError, match=message):
+        call(np.ones((2, 3), "f4"))

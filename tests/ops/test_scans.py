@@ -1,0 +1,106 @@
+"""The scans, against NumPy and PyTorch."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import cubelet as cb
+from cubelet import ops
+from draws import FLOATS, INTEGERS, as_torch, assert_close, examples, is_float
+
+LENGTHS = {"UNIT": 701, "PLANE": 36_003, "CUBE": 270_003}
+
+
+@examples(6)
+@pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
+def test_sums_and_products_agree_with_numpy(device, draw, name):
+    shape, dtype = draw.shape(), np.dtype(draw.one_of([*FLOATS, *FLOATS, *INTEGERS, "?"]))
+    x, options = (
+        draw.values(shape, dtype),
+        {"axis": draw.axis(shape), "include_initial": draw.flag()},
+    )
+    if name == "cumulative_prod":
+        x = np.exp(x.astype("f8") / 9).astype(dtype) if is_float(dtype) else x | dtype.type(1)
+    expected = getattr(np, name)(x.astype("f8") if is_float(dtype) else x, **options)
+    result = dtype if is_float(dtype) else expected.dtype
+    found = getattr(ops, name)(draw.laid_out(x), **options, out=draw.out(expected.shape, result))
+    assert_close(found, expected, result)
+
+
+@examples(5)
+@pytest.mark.parametrize("name", ["cummin", "cummax"])
+def test_running_extremes_agree_with_pytorch(device, draw, name):
+    shape, dtype = draw.shape(), draw.one_of([*FLOATS, "i1", "i4", "i8", "?"])
+    x, axis = draw.values(shape, dtype), draw.axis(shape)
+    if is_float(dtype):
+        x = np.round(x).astype(dtype)
+        x.flat[draw.random.integers(0, x.size, 9)] = [np.nan, np.inf, -np.inf] * 3
+    expected = getattr(as_torch(x), name)(axis)
+    found = getattr(ops, name)(draw.laid_out(x), axis)
+    assert_close(found.values, expected.values.numpy(), dtype, 0)
+    assert_array_equal(found.indices, expected.indices.numpy(), strict=True)
+
+
+@cb.func
+def then(first, second):
+    """Composes the maps h -> a * h + b, which do not commute."""
+    return first[0] * second[0], first[1] * second[0] + second[1]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_team_keeps_the_order_of_operands(device, draw, scope, parts, reverse):
+    shape = (2, LENGTHS[scope.name])
+    a, b = draw.values(shape, "u4") | 1, draw.values(shape, "u4")
+    _, found = ops.scan(then, (a, b), (1, 0), axis=1, reverse=reverse)
+    a, b, found = (x[:, ::-1] if reverse else x for x in (a, b, found))
+    assert_array_equal(found[:, 0], b[:, 0])
+    assert_array_equal(found[:, 1:], a[:, 1:] * found[:, :-1] + b[:, 1:])
+
+
+def test_each_team_sums_in_place(device, draw, scope, parts):
+    x = draw.values((LENGTHS[scope.name],), "i4")
+    expected = x.cumsum(dtype="i4")
+    assert ops.cumulative_sum(x, dtype=cb.i32, out=x) is x
+    assert_array_equal(x, expected)
+
+
+def test_narrow_floats_are_carried_in_f32(device):
+    assert ops.cumulative_sum(np.ones(40_000, "f2"))[-1] == 40_000
+
+
+def test_a_long_sum_stays_accurate():
+    found = ops.cumulative_sum(np.ones(20_000_000, "f4"))
+    assert_close(found[::9973], np.arange(1, 20_000_001, 9973), "f4", 1, 0)
+
+
+def test_the_sign_of_zero_is_kept(device):
+    found = ops.cumulative_sum(np.float32([-0.0, -0.0, 0]), include_initial=True)
+    assert np.signbit(found).tolist() == [False, True, True, False]
+
+
+def test_an_empty_axis_has_only_its_initial_value(device):
+    x = np.zeros((2, 0), "f4")
+    assert ops.cumulative_prod(x, axis=1, include_initial=True).tolist() == [[1], [1]]
+    assert ops.cummax(x, 1).indices.shape == ops.cumulative_sum(x, axis=0).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.cumulative_sum(x), "needs an 'axis'"),
+        (lambda x: ops.cumulative_sum(x, axis=-3), "not an axis"),
+        (lambda x: ops.cummax(x, 0, out=x), "a tuple of 2"),
+        (lambda x: ops.cummax(x, 0, out=(x, x)), "overlap each other"),
+        (lambda x: ops.scan(then, (x, x[:, :2]), (1, 0), axis=0), "do not broadcast"),
+    ],
+)
+def test_bad_arguments_are_explained(call, message):
+    with pytest.raises(cb.LaunchError, match=message):
+        call(np.ones((2, 3), "i8"))
+
+
+@pytest.mark.full
+def test_more_than_2_to_the_31_elements():
+    x = np.ones(2**31 + 100, "u1")
+    ops.cumulative_sum(x, dtype=cb.u8, out=x)
+    assert x[2**31 - 2 : 2**31 + 2].tolist() == [255, 0, 1, 2] and x[-1] == 100
