@@ -11,10 +11,10 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 def main() -> None:
     import torch
 
-    from benchmarks import check, cpu, gpu, gpu_overheads, matrices, overheads, webgpu
+    from benchmarks import check, cpu, gpu, gpu_overheads, library, matrices, overheads, webgpu
 
     known = [*{**cpu.CASES, **gpu.CASES}, "layer-norm", *overheads.CASES, "replay", *check.CASES]
-    known += matrices.NAMES
+    known += matrices.NAMES + library.NAMES
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(known)}; by default all")
     parser.add_argument(
@@ -33,6 +33,7 @@ def main() -> None:
         if not wanted or wanted & set(check.CASES):
             check.run(rounds)
         matrices.run("cpu", wanted, sizes, rounds)
+        library.run("cpu", wanted, sizes, rounds)
     for name in (name for name in ("cuda", "vulkan") if options.device in (None, name)):
         if not torch.cuda.is_available():
             print(f"\n{name}: skipped, because its peers run on CUDA, and PyTorch has no GPU here")
@@ -45,6 +46,7 @@ def main() -> None:
         else:
             gpu.run(wanted, sizes, rounds)
         matrices.run(name, wanted, sizes, rounds)
+        library.run(name, wanted, sizes, rounds)
         if not wanted or "replay" in wanted:
             gpu_overheads.replay(name, rounds)
     if options.device in (None, "webgpu"):

@@ -33,6 +33,13 @@ def _gather(x: cb.Tensor, places: cb.Tensor, out: cb.Tensor) -> None:
     out[cb.ABSOLUTE_POS] = x.flat[places[cb.ABSOLUTE_POS]]
 
 
+def gathered(x: cb.Array, places: npt.NDArray[np.int64]) -> npt.NDArray[np.float64]:
+    """The elements at these row-major positions."""
+    found = cb.empty(len(places), cb.f64, x.device)
+    _gather.over(len(places))(x, cb.asarray(places, device=x.device), found)
+    return np.asarray(found.numpy())
+
+
 class Twin:
     """The same tensor for each library. Without `values` it is poisoned, for use as an output."""
 
@@ -52,10 +59,8 @@ class Twin:
         return self.block[places % _BLOCK].astype(np.float64)
 
     def read(self, places: Places) -> dict[str, npt.NDArray[np.generic]]:
-        found = cb.empty(len(places), cb.f32)
-        _gather.over(len(places))(self.ours, cb.asarray(places), found)
         theirs = self.theirs.view(-1)[torch.from_numpy(places).cuda()]
-        return {OURS: found.numpy(), "PyTorch": theirs.float().cpu().numpy()}
+        return {OURS: gathered(self.ours, places), "PyTorch": theirs.float().cpu().numpy()}
 
 
 @dataclass(frozen=True)
