@@ -1,3 +1,16 @@
 """Sorting, selecting and searching."""
 
-__all__: list[str] = []
+from cubelet.ops._order.call import argsort, sort, topk
+from cubelet.ops._order.searching import searchsorted
+from cubelet.ops._order.unique import unique_all, unique_counts, unique_inverse, unique_values
+
+__all__ = [
+    "argsort",
+    "searchsorted",
+    "sort",
+    "topk",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+]

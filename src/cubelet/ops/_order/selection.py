@@ -1,0 +1,243 @@
+"""Finds the first k elements of each line in order, without sorting the rest.
+
+A cube takes a chunk of a line and keeps k of it, in their old order, until few enough are left to
+sort. It first finds the least key of each short block. The k blocks that come first by that key
+hold all the elements wanted, so only they are read again, whatever the keys are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cubelet.devices.device import Device
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import i32
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.arithmetic import minimum, where
+from cubelet.lang.values.atomics import atomic_add
+from cubelet.lang.values.casts import cast
+from cubelet.lang.values.planes import (
+    assume_uniform,
+    plane_any,
+    plane_broadcast,
+    plane_exclusive_sum,
+    plane_inclusive_sum,
+    plane_min,
+    plane_sum,
+    sync_cube,
+)
+from cubelet.lang.values.positions import (
+    CUBE_DIM,
+    CUBE_POS,
+    PLANE_COUNT,
+    PLANE_DIM,
+    PLANE_POS,
+    UNIT_POS,
+    UNIT_POS_PLANE,
+)
+from cubelet.lang.values.storage import shared
+from cubelet.ops._order import pairwise
+from cubelet.ops._order.keys import Order, digit_of
+from cubelet.ops._order.lines import Lines, cube_units, launch, position_type
+from cubelet.ops._order.radix import sort_lines
+from cubelet.runtime.placement import place
+from cubelet.std.cubes import cube_exclusive_sum
+
+_WIDTH = 8
+_RADIX = 1 << _WIDTH
+_MOST_BLOCKS = 2048
+# How many loads a unit has in flight while it reads the blocks.
+_LOADS = 8
+# On a GPU, one plane takes a chunk of up to this many elements for each lane.
+_PLANE_STEPS = 32
+
+# Functions of where a plane's lanes start, so that the compiler sees that they read neighbours.
+_Keys = Callable[[Dynamic], Dynamic]
+_Keep = Callable[[Dynamic, Dynamic], None]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    order: Order
+    # The length of a block, or None if k blocks would be much of the chunk.
+    block: int | None
+    most_blocks: int
+
+
+@func
+def _stretch(count: Dynamic) -> Dynamic:
+    """The steps of this plane, which takes a contiguous share."""
+    share = (count + CUBE_DIM - 1) // CUBE_DIM * PLANE_DIM
+    return range(PLANE_POS * share, minimum((PLANE_POS + 1) * share, count), PLANE_DIM)
+
+
+@func
+def _digit_holding(rank: Dynamic, bins: Tensor) -> tuple[Dynamic, Dynamic, Dynamic]:
+    """The digit of the key that has this rank from 1, its rank there, and that digit's count."""
+    first, here = 0, bins[UNIT_POS_PLANE]
+    while (total := plane_sum(here)) < rank:
+        rank, first = rank - total, first + PLANE_DIM
+        here = bins[first + UNIT_POS_PLANE]
+    through = plane_inclusive_sum(here)
+    lane = plane_sum(where(through < rank, 1, 0))
+    return first + lane, rank - plane_broadcast(through - here, lane), plane_broadcast(here, lane)
+
+
+@func
+def _threshold(
+    keys: _Keys, count: Dynamic, wanted: Dynamic, bound: Dynamic, bins: Tensor, order: Order
+) -> tuple[Dynamic, Dynamic, Dynamic]:
+    """Radix selection: the keys wanted are those below a range, and the first so many inside it."""
+    for turn in unroll(range(bins.shape[0])):
+        for digit in range(UNIT_POS, _RADIX, CUBE_DIM):
+            bins[turn, digit] = 0
+    sync_cube()
+    low, high, ties = order.unsigned(0), order.unsigned(bound), i32(wanted)
+    for turn in range(bins.shape[0]):
+        shift = _WIDTH * (bins.shape[0] - 1 - turn)
+        for first in _stretch(count):
+            if first + UNIT_POS_PLANE < count:
+                key = keys(first)
+                if key - low <= high - low:
+                    atomic_add(bins[turn], digit_of(key, shift, _RADIX), 1)
+        sync_cube()
+        digit, ties, inside = _digit_holding(ties, bins[turn])
+        step = order.unsigned(1) << cast(shift, order.unsigned)
+        low += cast(digit, order.unsigned) * step
+        high = minimum(high, low + (step - 1))
+        if assume_uniform(inside == ties):
+            break
+    return low, high, ties
+
+
+@func
+def _select(
+    keys: _Keys,
+    keep: _Keep,
+    count: Dynamic,
+    wanted: Dynamic,
+    bound: Dynamic,
+    bins: Tensor,
+    order: Order,
+) -> Dynamic:
+    """Keep the first keys in order, none of which is above `bound`, and give a tighter bound."""
+    low, high, ties = _threshold(keys, count, wanted, bound, bins, order)
+
+    def classes(first: Dynamic) -> tuple[Dynamic, Dynamic]:
+        is_below, is_inside = False, False
+        if first + UNIT_POS_PLANE < count:
+            key = keys(first)
+            is_below, is_inside = key < low, key - low <= high - low
+        return i32(is_below), i32(is_inside)
+
+    below, inside = i32(0), i32(0)
+    if PLANE_COUNT > 1:
+        for first in _stretch(count):
+            is_below, is_inside = classes(first)
+            below, inside = below + is_below, inside + is_inside
+        below, inside = (plane_broadcast(cube_exclusive_sum(n), 0) for n in (below, inside))
+    for first in _stretch(count):
+        is_below, is_inside = classes(first)
+        # One sum serves both, as a plane has far fewer than 2**16 lanes.
+        both = is_below | where(inside < ties, is_inside << 16, 0)
+        if plane_any(both != 0):
+            before, total = plane_exclusive_sum(both), plane_sum(both)
+            tied = inside + (before >> 16)
+            if is_below | is_inside & (tied < ties):
+                keep(first, below + (before & 0xFFFF) + minimum(tied, ties))
+            below, inside = below + (total & 0xFFFF), inside + (total >> 16)
+    return high
+
+
+@func
+def _find_least(x: Tensor, least: Tensor, block: int, order: Order) -> None:
+    steps = block // PLANE_DIM
+    group = max(_LOADS // steps, 1)
+
+    def record(number: Dynamic, keys: list[Dynamic]) -> None:
+        key = plane_min(min(keys))
+        if UNIT_POS_PLANE == 0:
+            least[number] = key
+
+    whole = len(x) // (group * block) * group
+    for first in range(PLANE_POS * group, whole, PLANE_COUNT * group):
+        start = first * block + UNIT_POS_PLANE
+        keys = [order.key_of(x[start + k * PLANE_DIM]) for k in range(group * steps)]
+        for k in unroll(range(group)):
+            record(first + k, keys[k * steps : (k + 1) * steps])
+    for number in range(whole + PLANE_POS, (len(x) + block - 1) // block, PLANE_COUNT):
+        key = order.unsigned(order.last)
+        stop = minimum(len(x), (number + 1) * block)
+        for i in range(number * block + UNIT_POS_PLANE, stop, PLANE_DIM):
+            key = minimum(key, order.key_of(x[i]))
+        record(number, [key])
+
+
+def _keep_first(
+    source: Lines, target: Lines, chunks: int, chunk: int, k: int, plan: Comptime[_Plan]
+) -> None:
+    order, block = plan.order, plan.block
+    line, part = divmod(CUBE_POS, chunks)
+    x = source.elements[line, part * chunk : (part + 1) * chunk]
+    count, wanted, bound = len(x), minimum(k, len(x)), order.unsigned(order.last)
+    bins = shared((-(-order.bits // _WIDTH), _RADIX), i32)
+    if block is not None:
+        least = shared(plan.most_blocks, order.unsigned)
+        chosen = shared(plan.most_blocks // 2, i32)
+        _find_least(x, least, block, order)
+
+        def choose(first: Dynamic, place: Dynamic) -> None:
+            chosen[place] = i32(first + UNIT_POS_PLANE)
+
+        blocks = (count + block - 1) // block
+        taken = minimum(wanted, blocks)
+        tighter = _select(
+            lambda first: least[first + UNIT_POS_PLANE], choose, blocks, taken, bound, bins, order
+        )
+        bound = where(taken == wanted, tighter, bound)
+        sync_cube()
+        count = (taken - 1) * block + minimum(block, count - chosen[taken - 1] * block)
+
+    def position(first: Dynamic) -> Dynamic:
+        start = first if block is None else chosen[first // block] * block + first % block
+        return start + UNIT_POS_PLANE
+
+    def keep(first: Dynamic, place: Dynamic) -> None:
+        at = position(first)
+        target.put(line, part * k + place, x[at], source.label(line, part * chunk + at))
+
+    _select(lambda first: order.key_of(x[position(first)]), keep, count, wanted, bound, bins, order)
+
+
+def _blocks(device: Device, order: Order) -> tuple[int, int]:
+    """A block's length, and how many of them a chunk has at most."""
+    left = device.max_shared_bytes - 4 * _RADIX * -(-order.bits // _WIDTH) - 1024
+    fits = left // (order.unsigned.itemsize + 2)
+    return max(64 if device.is_simd else 32, device.plane_dim), min(_MOST_BLOCKS, fits)
+
+
+def _units(chunk: int, device: Device) -> int:
+    alone = device.is_simd or chunk <= _PLANE_STEPS * device.plane_dim
+    return device.plane_dim if alone else cube_units(device)
+
+
+def first_of_lines(source: Lines, target: Lines, order: Order) -> None:
+    """What `sort_lines` gives for a target with shorter rows."""
+    x, (count, k) = source.elements, target.shape
+    device, labels = place([x.whole]), position_type(source.shape[1])
+    block, most_blocks = _blocks(device, order)
+    while count and k and (length := source.shape[1]) > pairwise.LONGEST:
+        chunk = -(-length // -(-length // (block * most_blocks)))
+        if 2 * k > chunk:
+            break
+        chunks = -(-length // chunk)
+        shape = count, (chunks - 1) * k + min(k, length - (chunks - 1) * chunk)
+        kept = Lines(x.new(shape), x.new(shape, labels))
+        plan = _Plan(order, block if 2 * k * block <= chunk else None, most_blocks)
+        units = _units(chunk, device)
+        launch(_keep_first, count * chunks, units, plan, source, kept, chunks, chunk, k)
+        source = kept
+    sort_lines(source, target, order)
