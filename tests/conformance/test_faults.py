@@ -73,6 +73,17 @@ def write_shared(x, k):
     return 0
 
 
+def read_shared(x, k):
+    s = cb.shared(5, cb.i32)
+    s[4] = 1
+    return s[k]
+
+
+def write_global(x, k):
+    x[:5][k] = 1
+    return 0
+
+
 ACCESSES = {
     "view": lambda x, k: x[1:6][k],
     "row": lambda x, k: x[:10].vectors(2)[k][0],
@@ -80,7 +91,9 @@ ACCESSES = {
     "atomic": lambda x, k: cb.atomic_add(x[:5], k, 0),
     "local": lambda x, k: cb.local(5, cb.i32)[k],
     "local write": write_local,
+    "shared": read_shared,
     "shared write": write_shared,
+    "write": write_global,
     "table": lambda x, k: TABLE[k],
     "tuple": lambda x, k: (1, 2, k, 4, 5)[k],
     "list": assign_to_a_list,
@@ -95,7 +108,8 @@ def test_every_kind_of_memory_is_checked(device, access):
 
     x, out = np.ones(20, "i4"), np.zeros(1, "i4")
     run[1, 1](x, np.int32([4]), out)
-    for index in (5, -1, 2**30):
+    # Some of these addresses are sure to be unmapped, should a driver read them.
+    for index in (5, -1, *(sign << bits for bits in range(18, 31, 2) for sign in (1, -1))):
         out[0] = 77
         with pytest.raises(cb.KernelFault, match=rf"index (\(0, )?{index}\)? is out of bounds"):
             run[1, 1](x, np.int32([index]), out)

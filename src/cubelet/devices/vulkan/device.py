@@ -45,7 +45,7 @@ def profile_of(adapter: Adapter) -> Profile:
     if adapter.kind == "software":
         # Mesa's ignores the conditions of branches nested more than 80 deep, and takes a
         # subgroup's barrier for the whole workgroup's.
-        return dataclasses.replace(profile, max_nesting=70, lockstep=True)
+        return dataclasses.replace(profile, max_nesting=70, lockstep=True, speculates=True)
     return profile
 
 

@@ -9,6 +9,7 @@ from cubelet.ir.nodes import Param, Storage, Value
 from cubelet.ir.queries import is_cube_barrier, split_offset
 from cubelet.ir.types import Space
 from cubelet.targets.spirv.grammar import (
+    BuiltIn,
     Capability,
     Decoration,
     MemoryAccess,
@@ -17,7 +18,7 @@ from cubelet.targets.spirv.grammar import (
     Scope,
     StorageClass,
 )
-from cubelet.targets.spirv.header import TABLES
+from cubelet.targets.spirv.header import TABLES, ZERO
 from cubelet.targets.spirv.values import Values
 from cubelet.targets.target import ArgumentLayout
 
@@ -175,6 +176,11 @@ class Memory:
             start, beyond = split_offset(offset)
             for part in [start, *[nodes.const(offset.type, beyond)] * bool(beyond)]:
                 address = self._advance(address, values[part], offset.type.bits, size)
+            if op.kind is ops.LOAD and values.profile.speculates:
+                # An address that the driver takes to differ by lane is read only by active ones.
+                lane = values.builtin(BuiltIn.LocalInvocationIndex)
+                zero = self.module.value(Op.BitwiseAnd, values.integer_type(), lane, values[ZERO])
+                address = self._advance(address, zero, 32, 16)
             return self._at(address, type)
         return self.element(memory, values[offset])
 

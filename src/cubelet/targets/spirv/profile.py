@@ -56,7 +56,8 @@ class Profile:
     """`features` has Vulkan's own names for features and float controls.
 
     `independent_controls` says that each width of float can have its own rounding and
-    subnormal modes, and `lockstep` that the lanes of a subgroup never wait for each other.
+    subnormal modes, and `lockstep` that the lanes of a subgroup never wait for each other. A driver
+    that `speculates` reads an address that all lanes share even in a branch that none has taken.
     """
 
     features: frozenset[str]
@@ -67,6 +68,7 @@ class Profile:
     push_constant_bytes: int
     max_nesting: int = 1000
     lockstep: bool = False
+    speculates: bool = False
     # The driver's own conversions that do not give the language's results.
     inexact: frozenset[Form] = frozenset()
     # The fragments that the driver lists, whatever `features` allows.
