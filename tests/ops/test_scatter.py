@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet.ops import scatter
+from cubelet.ops._scatter import atomics, plans, private, sorting, walk
+from draws import BF16, INTEGERS, assert_close, examples, is_float
 
 OPS = {
     "add": operator.add,
@@ -19,6 +21,37 @@ OPS = {
     "max": np.maximum,
     "set": lambda old, new: new,
 }
+
+
+STRATEGIES = {
+    "walk": walk.walk,
+    "privatised": private.privatised,
+    "shared": atomics.in_shared_memory,
+    "atomic": atomics.atomic,
+    "sorted": sorting.by_sorting,
+}
+ORDERED = ["walk", "privatised", "sorted"]
+ATOMIC_OPS = ["add", "or", "min", "max"]
+
+
+@pytest.fixture
+def strategy(request, monkeypatch):
+    """One strategy for every call, with limits so low that small tensors are split up."""
+    monkeypatch.setattr(plans, "choose", lambda *_: STRATEGIES[request.param])
+    monkeypatch.setattr(private, "_LEAST_TERMS", 4)
+    monkeypatch.setattr(private, "processors", lambda _: 64)
+    monkeypatch.setattr(walk, "MOST_STEPS", 50)
+    monkeypatch.setattr(sorting, "MOST_STEPS", 50)
+    return request.param
+
+
+def under(*names):
+    return pytest.mark.parametrize("strategy", names or STRATEGIES, indirect=True)
+
+
+@cb.func
+def mix(old, new):
+    return old * 3 + new if new > 0 else old - 1
 
 
 def oracle(x, index, src, axis=0, combine=operator.add):
@@ -63,7 +96,8 @@ def test_collisions_are_combined_in_index_order(device, op, expected, dtype):
         if (op, dtype[0]) != ("or", "f")
     ],
 )
-def test_each_op_gives_the_bits_of_a_loop(device, op, dtype):
+@under("walk")
+def test_each_op_gives_the_bits_of_a_loop(device, strategy, op, dtype):
     x, index, src = case(dtype=dtype)
     assert_array_equal(
         scatter(x, index, src, op=op), oracle(x, index, src, 0, OPS[op]), strict=True
@@ -71,14 +105,17 @@ def test_each_op_gives_the_bits_of_a_loop(device, op, dtype):
 
 
 @pytest.mark.parametrize("op", ["add", "mul", "max", "set"])
-def test_f16_accumulates_in_f32(device, op):
+@under("walk")
+def test_f16_accumulates_in_f32(device, strategy, op):
     x, index, src = case(dtype="f2", length=40)
     expected = oracle(x.astype("f4"), index, src.astype("f4"), 0, OPS[op]).astype("f2")
     assert_array_equal(scatter(x, index, src, op=op), expected, strict=True)
 
 
 @pytest.mark.parametrize("op", ["min", "max"])
-def test_min_and_max_keep_a_nan(device, op):
+@under()
+@pytest.mark.full
+def test_min_and_max_keep_a_nan(device, strategy, op):
     x, src = np.array([np.nan, 1, 1], "f4"), np.array([0, np.nan, 5, 1], "f4")
     assert_array_equal(scatter(x, np.array([0, 1, 1, 2]), src, op=op), [np.nan, np.nan, 1])
 
@@ -135,20 +172,20 @@ def test_an_empty_index_gives_a_copy(device, shape, sizes):
 
 
 def test_a_users_function_is_applied_in_index_order(device):
-    @cb.func
-    def mix(old, new):
-        return old * 3 + new if new > 0 else old - 1
-
     x, index, src = case()
     assert_array_equal(scatter(x, index, src, op=mix), oracle(x, index, src, 0, mix))
 
 
-def test_a_users_function_sees_the_sources_own_type(device):
+@under(*ORDERED)
+@pytest.mark.full
+def test_a_users_function_sees_the_sources_own_type(device, strategy):
     x, index, src = np.zeros(2, "i4"), np.array([0, 1, 1]), np.array([0.25, 0.75, 0.6], "f4")
     assert scatter(x, index, src, op=lambda old, new: old + (new > 0.5)).tolist() == [0, 2]
 
 
-def test_the_source_is_converted_before_it_is_combined(device):
+@under()
+@pytest.mark.full
+def test_the_source_is_converted_before_it_is_combined(device, strategy):
     x, src = np.array([100], "u1"), np.array([257], "i8")
     assert_array_equal(scatter(x, np.array([0]), src, op="min"), np.ones(1, "u1"), strict=True)
 
@@ -235,8 +272,8 @@ def test_any_index_is_outside_an_empty_axis(device):
         ({"x": np.zeros((2, 3), "i4")}, "'src' holds f32, but 'x' holds i32"),
         ({"axis": 2}, "not an axis"),
         ({"axis": -3}, "not an axis"),
-        ({"axis": 0.0}, "not an axis"),
-        ({"axis": np.zeros(2, int)}, "not an axis"),
+        ({"axis": 0.0}, "'axis' must be an integer"),
+        ({"axis": np.zeros(2, int)}, "'axis' must be an integer"),
         ({name: np.zeros((), "i4") for name in ("x", "index", "src")}, "not an axis"),
         ({"op": "mean"}, "not a way to combine"),
         ({"op": None}, "not a way to combine"),
@@ -260,3 +297,159 @@ def test_mixed_devices_are_refused_before_anything_is_written(vulkan):
     with pytest.raises(cb.LaunchError, match="on both"):
         scatter(x, cb.zeros(2, cb.i32, "cpu"), x, out=out)
     assert not out.numpy().any()
+
+
+def drawn_index(draw, shape, axis, bins):
+    """Spread out, crowded or all in one bin, and repeated along some of the other axes."""
+    own = [size if k == axis or draw.flag() else 1 for k, size in enumerate(shape)]
+    dtype = draw.one_of([t for t in INTEGERS if np.iinfo(t).max >= bins])
+    index = draw.random.integers(0, bins, own, dtype)
+    index[draw.random.random(own) < draw.one_of([0, 0, 0.6, 1])] = draw.integer(0, bins - 1)
+    return np.broadcast_to(draw.laid_out(index), shape)
+
+
+def exact_values(draw, shape, dtype, op):
+    """Floats whose sums and products do not depend on their order."""
+    if not is_float(dtype) or op not in ("add", "mul"):
+        return draw.tensor(shape, dtype)
+    if op == "add":
+        return draw.laid_out(draw.random.integers(-9, 10, shape).astype(dtype))
+    return draw.laid_out(
+        draw.random.choice([1, -1, 2, 0.5], shape, p=[0.5, 0.46, 0.02, 0.02]).astype(dtype)
+    )
+
+
+@examples(5)
+@under()
+def test_each_strategy_matches_a_loop(device, strategy, draw):
+    dtype = draw.one_of(["f4", "f4", "i4", "i4", "f8", "f2", BF16, "bool", "i1", "u2", "u4", "i8"])
+    ops = list(OPS) if strategy in ORDERED else ATOMIC_OPS
+    op = draw.one_of([op for op in ["add", *ops] if op != "or" or not is_float(dtype)])
+    sizes = list(draw.shape((1, 3), 2000))
+    axis = draw.integer(0, len(sizes) - 1)
+    lines = np.prod(sizes) // sizes[axis]
+    sizes[axis] = draw.integer(1, 2500 // lines) if draw.flag(0.7) else sizes[axis]
+    bins = min(draw.one_of([1, 3, 20, 130, 1500]), 4096 // lines)
+    shape = [bins if k == axis else size + draw.flag(0.2) for k, size in enumerate(sizes)]
+    x, src = (exact_values(draw, each, dtype, op) for each in (shape, sizes))
+    index, out = drawn_index(draw, sizes, axis, bins), draw.out(shape, dtype)
+    wide = "f8" if is_float(dtype) else dtype
+    expected = oracle(x.astype(wide), index, src.astype(wide), axis, OPS[op])
+    with np.errstate(over="ignore"):
+        assert_array_equal(
+            scatter(x, index, src, axis, op, out=out), expected.astype(dtype), strict=True
+        )
+
+
+@examples(2)
+@under(*ORDERED)
+@pytest.mark.full
+def test_each_ordered_strategy_applies_a_users_function_in_index_order(device, strategy, draw):
+    sizes = draw.one_of([(300,), (3, 120), (120, 3), (70, 40), (2, 60, 5)])
+    axis, bins = int(np.argmax(sizes)), draw.one_of([2, 33])
+    x = draw.tensor([bins if k == axis else size for k, size in enumerate(sizes)], "i4")
+    index, src = drawn_index(draw, sizes, axis, bins), draw.tensor(sizes, "i4")
+    assert_array_equal(scatter(x, index, src, axis, mix), oracle(x, index, src, axis, mix))
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype", "op"),
+    [(36, BF16, "add"), (1030, "f4", "max"), (5, "u1", "set")],
+)
+@under("privatised", "sorted")
+@pytest.mark.full
+def test_whole_rows_follow_one_index(device, strategy, draw, columns, dtype, op):
+    x = draw.values((17, columns), dtype)
+    src = np.ascontiguousarray(exact_values(draw, (70, columns), dtype, op))
+    index = draw.random.integers(0, 17, 70)
+    expected = x.astype("f8")
+    for k, row in enumerate(index):
+        expected[row] = OPS[op](expected[row], src[k].astype("f8"))
+    found = scatter(x, np.broadcast_to(index[:, None], src.shape), src, op=op)
+    assert_close(found, expected, dtype)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("bins", [1, 256, 9000])
+@pytest.mark.full
+def test_many_terms_in_one_line_sum_as_in_numpy(device, draw, bins, deterministic):
+    index, src = draw.random.integers(0, bins, 30_001), draw.random.random(30_001, "f4")
+    found = scatter(np.zeros(bins, "f4"), index, src, deterministic=deterministic)
+    assert_close(found, np.bincount(index, src, bins), "f4", roundings=64)
+
+
+def test_the_bits_do_not_depend_on_the_thread_count(draw, monkeypatch):
+    index = np.broadcast_to(draw.random.integers(0, 100, (9000, 1)), (9000, 40))
+    x, src, results = np.zeros((100, 40), "f4"), draw.values(index.shape), set()
+    with cb.device("cpu") as cpu:
+        for threads in (1, 3, 64):
+            monkeypatch.setattr(cpu, "processors", threads)
+            results.add(scatter(x, index, src).tobytes())
+    assert len(results) == 1
+
+
+@under()
+@pytest.mark.full
+def test_untouched_elements_keep_their_sign(device, strategy):
+    x, index = np.array([-0.0, 1, -0.0], "f4"), np.ones(64, "i4")
+    found = scatter(x, index, np.ones(64, "f4"))
+    assert found.tobytes() == np.array([-0.0, 65, -0.0], "f4").tobytes()
+
+
+@under()
+@pytest.mark.full
+def test_a_bad_index_in_device_memory_adds_to_no_bin(device, strategy):
+    x, index = cb.zeros(4), np.full(100, 2, "i4")
+    index[37] = 4
+    with pytest.raises(cb.KernelFault, match="index 4 is out of"):
+        scatter(x, cb.asarray(index), cb.asarray(np.ones(100, "f4")), out=x)
+        device.sync()
+    assert not x.numpy()[[0, 1, 3]].any()
+
+
+@under(*ORDERED)
+@pytest.mark.full
+def test_a_users_function_is_checked_and_sees_changed_variables(device, strategy):
+    divisor = 2
+
+    def divide(old, new):
+        return old // (new - divisor)
+
+    x, index, src = np.array([60], "i4"), np.zeros(2, "i4"), np.array([4, 5], "i4")
+    assert scatter(x, index, src, op=divide).tolist() == [10]
+    divisor = 4
+    with pytest.raises(cb.KernelFault, match="zero"):
+        scatter(x, index, src, op=divide)
+
+
+@pytest.mark.full
+@under()
+def test_addresses_past_32_bits(strategy):
+    room = np.empty(3 << 30, "u1")
+    x = room[:: 1 << 30]
+    x[:] = 1
+    with cb.device("cpu"):
+        scatter(x, np.array([2, 0, 2] * 20, "i1"), np.ones(60, "u1"), out=x)
+    assert x.tolist() == [21, 1, 41]
+
+
+@pytest.mark.parametrize(
+    ("shape", "bins", "rows", "on_cpu", "deterministic", "otherwise"),
+    [
+        ((1 << 24, 1), 1 << 20, False, "privatised", "sorted", "atomic"),
+        ((1 << 24, 1), 256, False, "privatised", "sorted", "shared"),
+        ((1 << 16, 64), 1 << 12, True, "privatised", "sorted", "atomic"),
+        ((64, 1 << 18), 64, False, "walk", "walk", "walk"),
+    ],
+)
+def test_the_strategy_suits_the_shape(
+    monkeypatch, shape, bins, rows, on_cpu, deterministic, otherwise
+):
+    chosen, choose = [], plans.choose
+    monkeypatch.setattr(plans, "choose", lambda *given: chosen.append(choose(*given)) or id)
+    x, src = np.empty((bins, shape[1]), "f4"), np.empty(shape, "f4")
+    index = np.broadcast_to(np.empty((shape[0], 1 if rows else shape[1]), "i4"), shape)
+    for name, repeats in (("cpu", True), ("check", True), ("check", False)):
+        with cb.device(name):
+            scatter(x, index, src, deterministic=repeats, out=x)
+    assert chosen == [STRATEGIES[name] for name in (on_cpu, deterministic, otherwise)]

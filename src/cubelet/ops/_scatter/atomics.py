@@ -1,0 +1,185 @@
+"""The strategies for a GPU when the order of the terms is free.
+
+Atomics on one address take turns. So a unit first combines its own consecutive terms for one bin,
+and a cube then gathers what it can in shared memory: every bin if there are few, and otherwise
+those that it meets first, among which the popular ones will be.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cubelet.devices.device import Device
+from cubelet.errors import CompileError
+from cubelet.lang import dtypes
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import i32
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.atomics import atomic_cas, atomic_load, atomic_or
+from cubelet.lang.values.planes import sync_cube
+from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
+from cubelet.lang.values.storage import shared
+from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._planning import processors
+from cubelet.ops._recipes import kernel_for
+from cubelet.ops._scatter.indices import checked
+from cubelet.ops._scatter.problem import MOST_STEPS, Problem
+from cubelet.ops._scatter.rules import Rule
+from cubelet.runtime.kernel import kernel
+from cubelet.std.division import FastDivmod
+
+_UNITS = 256
+_LOADS_IN_FLIGHT = 4
+_CUBES_PER_PROCESSOR = 4
+_SHARED_BYTES = 32 << 10
+_MOST_COPIES = 32
+_CACHE_SLOTS = 512
+_LONGEST_CACHED_SPAN = 8192
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """A cube takes `span` of them, in row-major order."""
+
+    index: Tensor
+    src: Tensor
+    sizes: tuple[FastDivmod | None, ...]
+    span: int
+    scale: Dynamic
+    shown_axis: int
+
+
+@func
+def _deposit_terms(
+    out: Tensor, terms: _Terms, axis: int, rule: Rule, deposit: Callable[..., None]
+) -> None:
+    """Call `deposit(key, total)` for this unit's terms, where a key is a position in `out.flat`."""
+    start = CUBE_POS * terms.span
+    stop = min(start + terms.span, terms.index.size)
+    held, total = dtypes.index(_NONE), rule.partial_type(rule.identity)
+    for first in range(start + UNIT_POS, stop, CUBE_DIM * _LOADS_IN_FLIGHT):
+        spots = [first + k * CUBE_DIM for k in range(_LOADS_IN_FLIGHT)]
+        places = [unravel(min(spot, stop - 1), terms.sizes) for spot in spots]
+        loaded = [(at, terms.index[at], terms.src[at]) for at in places]
+        for spot, (at, index, value) in zip(spots, loaded, strict=True):
+            position, inside = checked(index, out.shape[axis], terms.shown_axis)
+            key = 0
+            for k in unroll(range(out.ndim)):
+                key = key * out.shape[k] + (position if k == axis else at[k])
+            if inside & (spot < stop):
+                if (key != held) & (held != _NONE):
+                    deposit(held, total)
+                term = rule.term(value, terms.scale)
+                held, total = key, where(key == held, rule.function(total, term), term)
+    if held != _NONE:
+        deposit(held, total)
+
+
+def _scatter_shared(
+    out: Tensor,
+    terms: _Terms,
+    copies: int,
+    capacity: Comptime[int],
+    axis: Comptime[int],
+    rule: Comptime[Rule],
+) -> None:
+    """Neighbouring units use different copies of a bin, of which there are a power of two."""
+    bins = shared(capacity, rule.partial_type)
+    for slot in range(UNIT_POS, out.size * copies, CUBE_DIM):
+        bins[slot] = rule.identity
+    sync_cube()
+
+    def deposit(key: Dynamic, total: Dynamic) -> None:
+        rule.atomic(bins, key * copies + (UNIT_POS & copies - 1), total)
+
+    _deposit_terms(out, terms, axis, rule, deposit)
+    sync_cube()
+    for key in range(UNIT_POS, out.size, CUBE_DIM):
+        total = bins[key * copies]
+        for copy in range(1, copies):
+            total = rule.function(total, bins[key * copies + copy])
+        if total != rule.identity:
+            rule.atomic(out.flat, key, total)
+
+
+def _scatter_cached(out: Tensor, terms: _Terms, axis: Comptime[int], rule: Comptime[Rule]) -> None:
+    """A slot of the cache belongs for good to the first key that asks for it."""
+    tags, totals = shared(_CACHE_SLOTS, i32), shared(_CACHE_SLOTS, rule.partial_type)
+    for slot in range(UNIT_POS, _CACHE_SLOTS, CUBE_DIM):
+        tags[slot], totals[slot] = _NONE, rule.identity
+    sync_cube()
+
+    def deposit(key: Dynamic, total: Dynamic) -> None:
+        tag, slot = i32(key // _CACHE_SLOTS), key % _CACHE_SLOTS
+        owner = atomic_load(tags, slot)
+        if owner == _NONE:
+            owner = atomic_cas(tags, slot, _NONE, tag)
+        if (owner == _NONE) | (owner == tag):
+            rule.atomic(totals, slot, total)
+        else:
+            rule.atomic(out.flat, key, total)
+
+    _deposit_terms(out, terms, axis, rule, deposit)
+    sync_cube()
+    for slot in range(UNIT_POS, _CACHE_SLOTS, CUBE_DIM):
+        if tags[slot] != _NONE:
+            rule.atomic(out.flat, dtypes.index(tags[slot]) * _CACHE_SLOTS + slot, totals[slot])
+
+
+@kernel
+def _wide_atomics(x: Tensor) -> None:
+    atomic_or(x, 0, atomic_or(shared(1, x.dtype), 0, x[1]))
+
+
+@functools.cache
+def _has_wide_atomics(device: Device) -> bool:
+    """A device does not say, but its compiler refuses them."""
+    try:
+        return bool(_wide_atomics[1, 1].compile(np.zeros(2, np.uint64), target=device).code)
+    except CompileError:
+        return False
+
+
+def has_atomics(problem: Problem) -> bool:
+    narrow = problem.rule.dtype.itemsize < 8
+    return problem.rule.has_atomic and (narrow or _has_wide_atomics(problem.device))
+
+
+def shared_capacity(problem: Problem) -> int:
+    """The most bins that `in_shared_memory` takes."""
+    return min(_SHARED_BYTES, problem.device.max_shared_bytes) // problem.rule.partial_type.itemsize
+
+
+def _launch(
+    function: Callable[..., None], problem: Problem, least: int, most: int, *arguments: int
+) -> None:
+    """A cube takes between `least` and `most` terms, as is needed to fill the device."""
+    device, index = problem.device, problem.index
+    units = min(_UNITS, device.max_cube_dim)
+    step = units * _LOADS_IN_FLIGHT
+    span = -(-index.size // (processors(device) * _CUBES_PER_PROCESSOR))
+    span = -(-min(max(span, least), most) // step) * step
+    sizes = divisors(index.shape)
+    terms = _Terms(index.value, problem.src.value, sizes, span, problem.scale, problem.shown_axis)
+    kernel_for(function, problem.kind)[-(-index.size // span), units](
+        problem.out.value, terms, *arguments, problem.axis, problem.rule
+    )
+
+
+def in_shared_memory(problem: Problem) -> None:
+    problem = problem.arranged()
+    capacity, size = shared_capacity(problem), problem.out.size
+    copies = min(_MOST_COPIES, 1 << (capacity // size).bit_length() - 1)
+    _launch(_scatter_shared, problem, 2 * size, 32 * MOST_STEPS, copies, capacity)
+
+
+def atomic(problem: Problem) -> None:
+    _launch(_scatter_cached, problem.arranged(), 1, _LONGEST_CACHED_SPAN)

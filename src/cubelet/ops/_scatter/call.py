@@ -1,0 +1,94 @@
+"""`ops.scatter`: checks the arguments, and prepares the target that a strategy works on."""
+
+from __future__ import annotations
+
+from cubelet.devices.device import Device
+from cubelet.errors import LaunchError
+from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import require_axis
+from cubelet.ops._copies import copy_into
+from cubelet.ops._operands import Operand, operand
+from cubelet.ops._output import Output
+from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._results import overlap
+from cubelet.ops._scatter import plans
+from cubelet.ops._scatter.indices import empty_axis, index_operand
+from cubelet.ops._scatter.problem import Problem
+from cubelet.ops._scatter.rules import Combine, Rule, rule_for
+
+
+@quick_entry_point
+def scatter(
+    x: Dynamic,
+    index: Dynamic,
+    src: Dynamic,
+    axis: int = 0,
+    op: str | Combine = "add",
+    deterministic: bool = True,
+    out: Dynamic = None,
+) -> Dynamic:
+    """Combine `src[p]` into `x` at `p` with its `axis` coordinate replaced by `index[p]`.
+
+    `op` is "add", "or", "mul", "min", "max", "set" or a `@cb.func` of (old, new). The last two
+    apply in index order. Every run gives the same bits, unless `deterministic` is false. The
+    result is a new tensor unless `out` is given, which may be `x`. For a named `op`, `src` is
+    first converted to the type of `x`, as by a store. An index outside the axis raises
+    `cb.KernelFault`.
+    """
+    base, indices, values = operand(x, "x"), index_operand(index, "index"), operand(src, "src")
+    if not base.ndim == indices.ndim == values.ndim:
+        raise LaunchError(
+            f"'x', 'index' and 'src' must have one rank, "
+            f"but their shapes are {base.shape}, {indices.shape} and {values.shape}"
+        )
+    axis = require_axis(axis, base.shape)
+    require_within(indices, values, "src", None)
+    require_within(indices, base, "x", axis)
+    rule = rule_for(op, base.dtype, values.dtype)
+    output = Output(out, base.shape, base.dtype, [base, indices, values], in_place=True)
+    work = starting_from(base, output, rule, indices, values)
+    values = values.strided(indices.shape, values.strides)
+    scatter_into(work, indices, values, axis, rule, output.device, deterministic)
+    return finished(work, output)
+
+
+def require_within(index: Operand, other: Operand, name: str, free_axis: int | None) -> None:
+    for k, size in enumerate(index.shape):
+        if k != free_axis and size > other.shape[k]:
+            raise LaunchError(
+                f"'index' of shape {index.shape} is larger than '{name}' "
+                f"of shape {other.shape} along axis {k}"
+            )
+
+
+def starting_from(x: Operand, output: Output, rule: Rule, *inputs: Operand) -> Operand:
+    """What to scatter into, holding the elements of `x`. It overlaps none of the other inputs."""
+    target = output.target
+    if rule.target_type is not x.dtype or any(overlap(target.whole, y.whole) for y in inputs):
+        return copy_into(target.new(x.shape, rule.target_type), x)
+    return target if overlap(target.whole, x.whole) else copy_into(target, x)
+
+
+def finished(work: Operand, output: Output) -> Dynamic:
+    if work is not output.target:
+        copy_into(output.target, work)
+    return output.finish()
+
+
+def scatter_into(
+    target: Operand,
+    index: Operand,
+    src: Operand,
+    axis: int,
+    rule: Rule,
+    device: Device,
+    deterministic: bool,
+    scale: Dynamic = None,
+) -> None:
+    """`index` and `src` have one shape, and `target` is at least as large off the axis."""
+    if not index.size:
+        return
+    if not target.shape[axis]:
+        raise empty_axis(axis)
+    problem = Problem(target, index, src, axis, rule, scale, device, axis)
+    plans.choose(problem, deterministic)(problem)

@@ -1,0 +1,56 @@
+"""Checks indices that come from data, on the host and in kernels that are otherwise unchecked."""
+
+from __future__ import annotations
+
+from cubelet.devices.device import Device
+from cubelet.errors import KernelFault, LaunchError
+from cubelet.lang import dtypes
+from cubelet.lang.dtypes import DType, u64
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic, with_checks
+from cubelet.lang.values.arithmetic import where
+from cubelet.ops._operands import Operand, operand
+
+_OUTSIDE = "index {} is out of range for axis {} of size {}"
+
+
+def index_operand(value: Dynamic, name: str) -> Operand:
+    found = operand(value, name)
+    if not found.dtype.is_integer:
+        raise LaunchError(f"'{name}' must hold integers, not {found.dtype}")
+    return found
+
+
+def count_type(most: int) -> DType:
+    """Not every device has 64-bit integers, and they are slower."""
+    return dtypes.i32 if most <= dtypes.i32.max else dtypes.i64
+
+
+def result_index_type(device: Device) -> DType:
+    return dtypes.i64 if device.supports(dtypes.i64) else dtypes.i32
+
+
+def empty_axis(axis: int) -> KernelFault:
+    """No kernel runs on an empty axis, so each may fall back on position 0."""
+    return KernelFault(f"every index is out of range for axis {axis} of size 0")
+
+
+@func
+def _require(inside: Dynamic, index: Dynamic, axis: int, size: int) -> None:
+    assert inside, _OUTSIDE.format(index, axis, size)
+
+
+@func
+def is_inside(index: Dynamic, size: int) -> Dynamic:
+    if index.dtype is dtypes.i64:
+        return u64(index) < u64(size)
+    return (index >= 0) & (index < size)
+
+
+@func
+def checked(index: Dynamic, size: int, axis: int, wraps: bool = False) -> tuple[Dynamic, Dynamic]:
+    """The position and True, or else 0 and False after a fault. If it `wraps`, -1 is the last."""
+    position = index + where(index < 0, size, 0) if wraps and index.dtype.is_signed else index
+    inside = is_inside(position, size)
+    with_checks(_require, inside, index, axis, size)
+    return dtypes.index(where(inside, position, 0)), inside

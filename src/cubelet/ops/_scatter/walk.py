@@ -1,0 +1,56 @@
+"""The strategy for many lines. One unit takes each and walks it in order, so none can collide."""
+
+from __future__ import annotations
+
+import functools
+
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.positions import ABSOLUTE_POS
+from cubelet.ops._scatter.problem import MOST_STEPS, Problem
+from cubelet.ops._scatter.rules import Combine, Rule
+from cubelet.runtime.kernel import kernel
+from cubelet.std.division import FastDivmod
+
+
+@kernel
+def _scatter_lines(
+    out: Tensor,
+    index: Tensor,
+    src: Tensor,
+    sizes: tuple[FastDivmod, ...],
+    axis: Comptime[int],
+    combine: Comptime[Combine],
+) -> None:
+    # The unit's coordinates off the axis. `sizes` are theirs, without the outermost.
+    rest = ABSOLUTE_POS
+    line: list[Dynamic] = []
+    for size in reversed(sizes):
+        rest, coordinate = divmod(rest, size)
+        line.insert(0, coordinate)
+    if out.ndim > 1:
+        line.insert(0, rest)
+    before, after = line[:axis], line[axis:]
+    for k in range(index.shape[axis]):
+        source = (*before, k, *after)
+        target = (*before, index[source], *after)
+        out[target] = combine(out[target], src[source])
+
+
+@functools.cache
+def _converting(rule: Rule) -> Combine:
+    return lambda old, new: rule.function(old, rule.term(new, None))
+
+
+def walk(problem: Problem) -> None:
+    """It takes the user's own axes, because its faults show them. It cannot scale."""
+    assert problem.scale is None
+    index, src, axis, rule = problem.index, problem.src, problem.axis, problem.rule
+    converts = rule.name is not None and src.dtype is not rule.dtype
+    combine = _converting(rule) if converts else rule.function
+    off_axis = index.shape[:axis] + index.shape[axis + 1 :]
+    sizes, out = tuple(map(FastDivmod, off_axis[1:])), problem.out.value
+    for start in range(0, problem.length, MOST_STEPS):
+        steps = min(MOST_STEPS, problem.length - start)
+        slabs = (x.narrow(axis, start, steps).value for x in (index, src))
+        _scatter_lines.over(problem.lines)(out, *slabs, sizes, axis, combine)
