@@ -1,0 +1,221 @@
+"""The implicit product for any GPU: units gather both operands' tiles into shared memory.
+
+They load the next step's elements before multiplying this one's, so that the two overlap.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cubelet import tile
+from cubelet.devices.device import Device
+from cubelet.ir.tiles import CHUNK_BYTES
+from cubelet.lang.annotations import Comptime
+from cubelet.lang.dtypes import DType, index
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.arithmetic import vector, where
+from cubelet.lang.values.planes import sync_cube
+from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
+from cubelet.lang.values.storage import shared
+from cubelet.ops._convolution import implicit
+from cubelet.ops._convolution.correlation import Correlation
+from cubelet.ops._convolution.implicit import Product, Statement, Task
+from cubelet.ops._convolution.views import Place, View
+from cubelet.ops._copies import contiguous
+from cubelet.ops._matmul.partitioned import _multiply, _own, _zeros
+from cubelet.ops._matmul.plans import Plan, Schedule, Share
+from cubelet.ops._operands import Operand
+from cubelet.ops._planning import interned, processors
+from cubelet.ops._recipes import kernel_for
+from cubelet.runtime.shapes import Planes
+from cubelet.std.matrices.tiles import shared_tile
+
+# The most units along a line. With more, each would have more lines to find.
+_ACROSS = 32
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Neighbouring units take neighbouring runs of a line, which is `deep` or goes across."""
+
+    deep: bool
+    run: int
+
+
+class _Feed(NamedTuple):
+    """A unit's share of an operand's tile: a run at each of its `rows` and `depths`."""
+
+    source: View
+    target: tile.Shared
+    walk: _Walk
+    rows: tuple[Dynamic, ...]
+    depths: tuple[Dynamic, ...]
+    places: tuple[Place, ...]
+
+    @func
+    def load(self, start: Dynamic) -> tuple[Dynamic, ...]:
+        deeps = [self.source.columns.place(start + k) for k in self.depths]
+        return tuple(tuple(self._read(row, deep) for deep in deeps) for row in self.places)
+
+    @func
+    def _read(self, row: Place, deep: Place) -> Dynamic:
+        memory, run = self.source.memory, self.walk.run
+        at, there = row.offset + deep.offset, self.source.has(row, deep)
+        if run == 1:
+            return (memory[at] if there else memory.dtype(0),)
+        return memory.vectors(run)[at // run] if there else vector(*[memory.dtype(0)] * run)
+
+    @func
+    def store(self, loaded: tuple[Dynamic, ...]) -> None:
+        height, depth = self.target.shape
+        for row, runs in zip(self.rows, loaded, strict=True):
+            for k, run in zip(self.depths, runs, strict=True):
+                if height * depth >= CUBE_DIM * len(run) or (row < height and k < depth):
+                    for j, value in enumerate(run):
+                        self.target[(row, k + j) if self.walk.deep else (row + j, k)] = value
+
+
+@func
+def _feed(source: View, walk: _Walk, group: Dynamic, top: Dynamic, shape: Dynamic) -> _Feed:
+    lines, length = shape if walk.deep else shape[::-1]
+    across = min(length // walk.run, _ACROSS, CUBE_DIM)
+    down = tuple(UNIT_POS // across + k for k in range(0, lines, CUBE_DIM // across))
+    along = tuple(UNIT_POS % across * walk.run + k for k in range(0, length, across * walk.run))
+    rows, depths = (down, along) if walk.deep else (along, down)
+    target = shared_tile(shape, source.memory.dtype, order="C" if walk.deep else "F")
+    places = tuple(source.row(group, top + row) for row in rows)
+    return _Feed(source, tile.Shared(target), walk, rows, depths, places)
+
+
+@dataclass(frozen=True)
+class _Area:
+    """A part of a task's tile, for a stage to cut up."""
+
+    top: Dynamic
+    left: Dynamic
+    shape: tuple[int, int]
+
+    @func
+    def part(self, at: Dynamic, shape: tuple[int, int]) -> _Area:
+        return _Area(self.top + at[0] * shape[0], self.left + at[1] * shape[1], shape)
+
+
+@func
+def _offsets(count: int, place_of: Dynamic) -> Dynamic:
+    """A table for the rows or the columns of the result's tile, with -1 for those past its edge."""
+    table = shared(count, index)
+    for k in range(UNIT_POS, count, CUBE_DIM):
+        place = place_of(k)
+        table[k] = where(place.exists, place.offset, -1)
+    return table
+
+
+@func
+def _write(product: Product, task: Task, sums: Dynamic, plan: Plan) -> None:
+    rows = _offsets(plan.rows, lambda k: product.out.row(task.group, task.top + k))
+    columns = _offsets(plan.columns, lambda k: product.out.columns.place(task.left + k))
+    sync_cube()
+
+    def write(one: Dynamic, area: _Area) -> None:
+        if isinstance(one, tile.Fragment):
+            elements: Dynamic = one.matrix.elements()
+        else:
+            elements = [(i, j, v) for i, row in enumerate(one.rows) for j, v in enumerate(row)]
+        for i, j, total in elements:
+            row, column = area.top + i, area.left + j
+            down, across = rows[row], columns[column]
+            if (down | across) >= 0:
+                product.write(task, row, column, down + across, total)
+
+    whole = _Area(0, 0, (plan.rows, plan.columns))
+    sums.each(write, _own(whole, plan, sums[0, 0].shape, sums.tiles))
+
+
+def _gathered(product: Product, plan: Comptime[Plan], walks: Comptime[tuple[_Walk, ...]]) -> None:
+    task = product.task(CUBE_POS, plan.rows, plan.columns, plan.depth)
+    a = _feed(product.a, walks[0], task.group, task.top, (plan.rows, plan.depth))
+    b = _feed(product.b, walks[1], task.group, task.left, (plan.columns, plan.depth))
+    sums, left, right = _zeros(plan), a.load(task.start), b.load(task.start)
+    for start in range(task.start, task.end, plan.depth):
+        a.store(left)
+        b.store(right)
+        sync_cube()
+        left, right = a.load(start + plan.depth), b.load(start + plan.depth)
+        sums = _multiply(plan, a.target, b.target.T, sums)
+        sync_cube()
+    _write(product, task, sums, plan)
+
+
+def _walk(source: View, deep: bool, dtype: DType) -> _Walk:
+    """Runs of 16 bytes, if every one is whole and starts on a multiple of its length."""
+    line, other = (source.columns, source.rows) if deep else (source.rows, source.columns)
+    run = min(CHUNK_BYTES // dtype.itemsize, 8)
+    numbers = line.run, source.start, source.group_step, *line.steps[:-1], *other.steps
+    whole = line.steps[-1] == 1 and not any(n % run for n in (*numbers, source.memory.shape[0]))
+    return _Walk(deep, run if whole else 1)
+
+
+def _has_tensor_cores(device: Device, dtype: DType) -> bool:
+    return dtype.is_float and dtype.itemsize == 2 and device.matrix_scope(dtype) is not None
+
+
+def _plans(device: Device, dtype: DType, sums: DType) -> Iterator[Plan]:
+    """The grids of partitions that fit the device."""
+    if _has_tensor_cores(device, dtype):
+        counts = (2, 1) if device.plane_dim >= 32 else (1,)
+        depth, grids = 32, [(Share(False, (32, 32, 16), (n, n)), 2, 2) for n in counts]
+    else:
+        shapes = [(2, 16, 16), (1, 16, 16), (1, 8, 16), (1, 32, 4)][sums.itemsize > 4 :]
+        depth, grids = 16, [(Share(True, (4, 4, 4), (n, n)), i, j) for n, i, j in shapes]
+    for share, down, across in grids:
+        rows, columns = (n * share.tile[k] * share.tiles[k] for k, n in enumerate((down, across)))
+        planes = down * across // (device.plane_dim if share.by_units else 1)
+        # Each line may be padded, and each row and column has an offset in a table.
+        needed = (rows + columns) * (depth * dtype.itemsize + CHUNK_BYTES + 8) + depth * CHUNK_BYTES
+        if needed <= device.max_shared_bytes and planes * device.plane_dim <= device.max_cube_dim:
+            yield Plan(Schedule.PIPELINED, rows, columns, depth, sums, planes, share=share)
+
+
+def _choose(statement: Statement) -> tuple[Plan, int]:
+    """The plan with the least estimated time, and the parts that it splits the depth into."""
+    of, count = statement.of, processors(statement.of.device)
+
+    def parts(plan: Plan) -> int:
+        return statement.parts(statement.tiles(plan.rows, plan.columns), 2 * count)
+
+    def cost(plan: Plan) -> float:
+        waves = -(-statement.tiles(plan.rows, plan.columns) * parts(plan) // count)
+        return waves * (plan.rows * plan.columns + 48 * (plan.rows + plan.columns)) / parts(plan)
+
+    plan = min(_plans(of.device, of.x.dtype, of.sums), key=cost)
+    return interned(plan), parts(plan)
+
+
+def _launch(statement: Statement) -> None:
+    (plan, parts), dtype = _choose(statement), statement.of.x.dtype
+    sources = zip((statement.a, statement.b), statement.deep_lines, strict=True)
+    walks = interned(tuple(_walk(source, deep, dtype) for source, deep in sources))
+    kernel = kernel_for(_gathered, (plan, walks, dtype))
+    launch = kernel[parts * statement.tiles(plan.rows, plan.columns), Planes(plan.planes)]
+    statement.run(parts, lambda product: launch(product, plan, walks))
+
+
+def _for_tensor_cores(of: Correlation, image: Operand, channels: int) -> Operand:
+    """Only loads of 16 bytes keep up with them, so a channels-last copy pays if it allows those."""
+    whole = channels * image.dtype.itemsize % CHUNK_BYTES == 0
+    pays = _has_tensor_cores(of.device, image.dtype) and whole and image.strides[-1] != 1
+    return contiguous(image) if pays else image
+
+
+def forward(of: Correlation) -> None:
+    of = dataclasses.replace(of, x=_for_tensor_cores(of, of.x, of.channels))
+    _launch(implicit.forward(of, by_pixels=of.y.strides[-1] != 1, packs_filters=False))
+
+
+def weight_gradient(of: Correlation) -> None:
+    x, y = _for_tensor_cores(of, of.x, of.channels), _for_tensor_cores(of, of.y, of.filters)
+    _launch(implicit.weight_gradient(dataclasses.replace(of, x=x, y=y)))

@@ -1,0 +1,214 @@
+"""The implicit product for a copy engine, which gathers patches and pads them at no cost.
+
+For one tap, a strip of pixels along one axis reads a window on a channels-last image. That axis may
+be the batch. One role copies two strips and the weights, and each strip has a role to multiply it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cubelet import tile
+from cubelet.ir.tiles import CHUNK_BYTES
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import f32
+from cubelet.lang.source import func
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.positions import CUBE_COUNT, CUBE_POS
+from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._convolution.correlation import Correlation, Slide, split_groups
+from cubelet.ops._copies import contiguous, copy_into, reshaped
+from cubelet.ops._operands import Operand
+from cubelet.ops._packing import contiguous_axis
+from cubelet.ops._planning import interned, processors
+from cubelet.ops._recipes import kernel_for
+from cubelet.ops._windows import ceil_div, rolling
+from cubelet.runtime.shapes import Planes
+from cubelet.std.division import FastDivmod
+from cubelet.std.matrices.groups import roles
+from cubelet.std.matrices.pipelines import pipeline
+from cubelet.std.matrices.stores import RING_BYTES
+
+_ROWS, _DEPTH = 64, 64
+_STRIPS = 2
+# Of each role.
+_PLANES = 4
+_MOST_AXES = 5
+_MOST_STAGES = 8
+_SPARE_BYTES = (1 << 10) + _STRIPS * _PLANES * RING_BYTES
+# With tiles emptier than this, gathering full ones is quicker.
+_LEAST_FILL = 0.25
+_STILL = Slide(1, 1, 0)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    columns: int
+    stages: int
+    grouped: bool
+
+
+class _Work(NamedTuple):
+    """The images have the axes (group, *others, along, channel), and the first only if `grouped`.
+
+    The weights have (group, *taps as one, filter, channel). `tasks` divides a task's number into
+    (group, pair of strips, tile of filters), `strips` a strip's into (along, *others), and `taps`
+    a tap's into (*others, along).
+    """
+
+    x: Tensor
+    w: Tensor
+    y: Tensor
+    bias: Tensor | None
+    slides: tuple[Slide, ...]
+    task_count: int
+    tasks: tuple[FastDivmod | None, ...]
+    strips: tuple[FastDivmod | None, ...]
+    taps: tuple[FastDivmod | None, ...]
+
+    @func
+    def pixel(self, pair: Dynamic, strip: int) -> tuple[Dynamic, ...]:
+        """A strip's first. One strip too many starts past the end, so its stores are dropped."""
+        along, *others = unravel(pair * _STRIPS + strip, self.strips)
+        return *others, along * _ROWS
+
+    @func
+    def position(self, pixel: tuple[Dynamic, ...], tap: Dynamic) -> list[Dynamic]:
+        axes = zip(self.slides, pixel, unravel(tap, self.taps), strict=True)
+        return [slide.origin + p * slide.stride + t * slide.dilation for slide, p, t in axes]
+
+
+def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
+    taps, filters, channels = work.w.shape[1:]
+    patches, weights = rolling(work.x, (_ROWS, _DEPTH)), rolling(work.w, (plan.columns, _DEPTH))
+    sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, _DEPTH)
+    pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=_STRIPS * _PLANES)
+    # A slot is free when both roles have released it, but a pipeline expects its readers in one.
+    shared_pipe = dataclasses.replace(pipe, _consumers=_PLANES)
+
+    def produce() -> None:
+        step = 0
+        for number in range(CUBE_POS, work.task_count, CUBE_COUNT):
+            group, pair, column = unravel(number, work.tasks)
+            pixels = [work.pixel(pair, strip) for strip in range(_STRIPS)]
+            for tap in range(taps):
+                starts = [[group] * plan.grouped + work.position(pixel, tap) for pixel in pixels]
+                starts = [[group, tap, column * plan.columns], *starts]
+                for chunk in range(chunks):
+                    pipe.fill(step, *[(*start, chunk * _DEPTH) for start in starts])
+                    step += 1
+
+    def consume(strip: int) -> None:
+        done = 0
+        for number in range(CUBE_POS, work.task_count, CUBE_COUNT):
+            sums = tile.Fragment.full((_ROWS, plan.columns), 0, f32, "group")
+            for step in range(done, done + taps * chunks):
+                right, *lefts = map(tile.Shared, shared_pipe.wait(step))
+                sums = tile.mma(lefts[strip], right.T, sums)
+                shared_pipe.release(step)
+            done += taps * chunks
+            group, pair, column = unravel(number, work.tasks)
+            finish(sums, group, work.pixel(pair, strip), column * plan.columns)
+
+    def finish(sums: Dynamic, group: Dynamic, pixel: Dynamic, left: Dynamic) -> None:
+        if (bias := work.bias) is not None:
+            sums = sums.map(lambda _, j, v: v + bias[group * filters + min(left + j, filters - 1)])
+        target = tile.Window.at(work.y, (*[group] * plan.grouped, *pixel, left), sums.shape)
+        sums.store(dataclasses.replace(target, asynchronous=True))
+
+    consumers = [(_PLANES, functools.partial(consume, strip)) for strip in range(_STRIPS)]
+    roles(*consumers, (_PLANES, produce))
+
+
+def _fill(size: int, tile: int) -> float:
+    return size / (size + -size % tile)
+
+
+def _flattened(of: Correlation) -> Correlation:
+    """With all pixels on the batch axis, if each reads only its own position."""
+    alone = math.prod(of.taps) == 1 and of.x.shape[:-1] == of.y.shape[:-1]
+    if not alone or any(slide.stride != 1 or slide.origin for slide in of.slides):
+        return of
+    x, y = (v.view((v.size // v.shape[-1], v.shape[-1])) for v in (of.x, of.y))
+    w = of.w.permute([0, 1, of.w.ndim - 1])
+    return of if x is None or y is None else dataclasses.replace(of, x=x, w=w, y=y, slides=())
+
+
+def _along(of: Correlation) -> int:
+    """The axis that fills strips best, of those on which a window can follow the pixels."""
+    axes = [k for k, slide in enumerate((_STILL, *of.slides)) if slide.stride == 1]
+    return max(reversed(axes), key=lambda axis: _fill(of.y.shape[axis], _ROWS))
+
+
+def suits(of: Correlation) -> bool:
+    dtype = of.x.dtype
+    if not (dtype.is_float and dtype.itemsize == 2 and of.device.matrix_scope(dtype) == "group"):
+        return False
+    of = _flattened(of)
+    aligned = not any(n * dtype.itemsize % CHUNK_BYTES for n in (of.channels, of.filters))
+    filled = _fill(of.y.shape[_along(of)], _ROWS) * _fill(of.channels, _DEPTH)
+    return aligned and filled >= _LEAST_FILL and of.x.ndim + (of.groups > 1) <= _MOST_AXES
+
+
+def _for_engine(x: Operand) -> Operand | None:
+    """The same view, if the engine can take it. That minds even the strides that are not used."""
+    line = x.shape[-1] + -x.shape[-1] % CHUNK_BYTES
+    strides = [
+        stride if size > 1 else line for size, stride in zip(x.shape, x.strides, strict=True)
+    ]
+    x = x.strided(x.shape, strides)
+    return x if contiguous_axis(x.argument) == -1 else None
+
+
+def _plan(of: Correlation, pairs: int) -> _Plan:
+    def cost(columns: int) -> int:
+        waves = -(-of.groups * pairs * -(-of.filters // columns) // processors(of.device))
+        return waves * max(_STRIPS * _ROWS * columns, 85 * (_STRIPS * _ROWS + columns))
+
+    columns = min((256, 192, 128, 64), key=cost)
+    stage = (_STRIPS * _ROWS + columns) * _DEPTH * of.x.dtype.itemsize
+    stages = min((of.device.max_shared_bytes - _SPARE_BYTES) // stage, _MOST_STAGES)
+    return interned(_Plan(columns, stages, of.groups > 1))
+
+
+def forward(of: Correlation) -> None:
+    """Tensors that the engine cannot take go through channels-last copies."""
+    result, x = of.y, _for_engine(of.x) or contiguous(of.x)
+    y = result if result.strides[-1] == 1 else result.new(result.shape)
+    of = _flattened(dataclasses.replace(of, x=x, y=y))
+    along = _along(of)
+    order = [*(axis for axis in range(of.x.ndim - 1) if axis != along), along]
+
+    def arranged(image: Operand) -> Dynamic:
+        image = image.permute([*order, -1])
+        image = split_groups(image, -1, of.groups) if of.groups > 1 else image
+        return (_for_engine(image) or image).value
+
+    shape = of.groups, of.filters, math.prod(of.taps), of.channels
+    w = of.w.expand(2).permute([0, 1, *(axis + 2 for axis in order), -1])
+    w = _for_engine(merged := reshaped(w, shape)) or contiguous(merged)
+    *others, length = (of.y.shape[axis] for axis in order)
+    strips = -(-length // _ROWS), *others
+    pairs = -(-math.prod(strips) // _STRIPS)
+    plan = _plan(of, pairs)
+    tasks = of.groups, pairs, -(-of.filters // plan.columns)
+    work = _Work(
+        arranged(of.x),
+        w.move(1, 2).value,
+        arranged(of.y),
+        of.bias and of.bias.value,
+        tuple((_STILL, *of.slides)[axis] for axis in order),
+        math.prod(tasks),
+        divisors(tasks),
+        divisors(strips),
+        divisors(tuple((1, *of.taps)[axis] for axis in order)),
+    )
+    cubes = min(work.task_count, processors(of.device))
+    kernel = kernel_for(_specialised, (plan, of.x.dtype, of.x.ndim))
+    kernel[cubes, Planes((_STRIPS + 1) * _PLANES)](work, plan)
+    if y is not result:
+        copy_into(result, y)
