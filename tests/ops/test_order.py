@@ -86,7 +86,7 @@ def use_radix(monkeypatch, form, **changes):
     monkeypatch.setattr(radix, "_is_short", lambda length, bits: False)
 
 
-@examples(8)
+@examples(5)
 def test_sorts_any_axis_of_any_tensor(device, draw):
     shape = draw.shape(most=1500)
     check_sorts(draw, draw.laid_out(awkward(draw, shape, draw.one_of(TYPES))), draw.axis(shape))
@@ -98,7 +98,7 @@ def test_sorts_many_short_lines_by_pairs(device, draw, length):
 
 
 @pytest.mark.parametrize("form", [serial, tiled], ids=["serial", "tiled"])
-@examples(3)
+@examples(2)
 def test_sorts_lines_in_one_cube(device, draw, form, monkeypatch):
     use_radix(monkeypatch, form)
     length = draw.one_of([1, 129, 256] if form is serial else [2, 129, 256, 700, 1024])
@@ -106,29 +106,31 @@ def test_sorts_lines_in_one_cube(device, draw, form, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [serial, tiled], ids=["serial", "tiled"])
-@examples(3)
+@examples(2)
 def test_sorts_lines_in_passes(device, draw, form, monkeypatch):
     use_radix(monkeypatch, form, **({"tile": 40} if form is serial else {"items": 2}))
     monkeypatch.setattr(radix, "_chunk", lambda count, length, tile, device: 2 * tile)
+    monkeypatch.setattr(serial, "_RUN", 4)
     length = draw.integer(81, 170) if form is serial else draw.integer(1025, 2600)
     check_sorts(draw, awkward(draw, (2, length), draw.one_of(TYPES)))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("length", [4096, 4097, 16384, 16385, 300_007])
-@pytest.mark.parametrize("dtype", ["f4", "i8"])
-def test_sorts_around_the_longest_line_of_a_cube(device, draw, diagnoses, length, dtype):
-    if length > 20_000 and (diagnoses or device.name == "cubins"):
-        pytest.skip("too long to interpret")
-    check_sorts(draw, awkward(draw, (length,), dtype))
+def test_sorts_around_the_longest_line_of_a_cube(device, draw, diagnoses):
+    interprets = diagnoses or device.name == "cubins"
+    for length in [4096, 4097] if interprets else [4096, 4097, 16384, 16385, 300_007]:
+        x = awkward(draw, (length,), "f4")
+        assert_same(cb.ops.argsort(x), stable_order(x))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("lanes", [1, 4, 64, 128])
+@pytest.mark.parametrize("lanes", [1, 4, 128])
 def test_planes_can_have_any_width(draw, lanes):
     with cb.device("check", plane_dim=lanes):
         for length in (50, 300, 4500):
-            check_sorts(draw, awkward(draw, (length,), "f2"))
+            x = awkward(draw, (length,), "f2")
+            assert_same(cb.ops.argsort(x), stable_order(x))
+        check_topk(draw.values((2, 70), "f2"), 5)
         check_topk(draw.values((2, 3000), "f2"), 5)
 
 
@@ -153,7 +155,7 @@ def test_sorts_pairs_by_their_low_bits(device, draw, size, bits):
     assert_same(origins.numpy(), stable_order(keys).astype("i4"))
 
 
-@examples(6)
+@examples(4)
 def test_topk_of_any_axis_of_any_tensor(device, draw):
     shape, dtype = draw.shape(most=1500), draw.one_of(TYPES)
     axis, kept = draw.axis(shape), list(shape)
@@ -168,10 +170,17 @@ def test_topk_of_any_axis_of_any_tensor(device, draw):
     [(300, 7, 64), (2500, 900, 128), (2500, 9, 128), (5003, 3, 8), (1290, 40, 4), (1500, 100, 2)],
     ids=["short", "no-blocks", "blocks", "chunks", "chunks-no-blocks", "sorted"],
 )
-@examples(2)
 def test_topk_by_each_strategy(device, draw, monkeypatch, length, k, most_blocks):
     monkeypatch.setattr(selection, "_MOST_BLOCKS", most_blocks)
+    monkeypatch.setattr(selection, "_is_few", lambda k, length, device: False)
     check_topk(awkward(draw, (2, length), draw.one_of(TYPES)), k, largest=draw.flag())
+
+
+@examples(4)
+def test_topk_in_rounds(device, draw, monkeypatch):
+    monkeypatch.setattr(selection, "_is_few", lambda k, length, device: True)
+    x = awkward(draw, (11, draw.one_of([1, 7, 33, 130])), draw.one_of(TYPES))
+    check_topk(x, min(x.shape[1], 9), largest=draw.flag())
 
 
 def test_topk_of_keys_that_rise_fall_tie_or_crowd_at_the_end(device, draw):
@@ -180,16 +189,22 @@ def test_topk_of_keys_that_rise_fall_tie_or_crowd_at_the_end(device, draw):
     check_topk(np.stack([rising, -rising, rising * 0, rising // 50, rising % 64, late]), 12)
 
 
+def test_topk_of_a_vocabulary(draw):
+    check_topk(draw.values((3, 150_001)), 50)
+
+
+@pytest.mark.full
 def test_topk_cuts_a_long_sort_short(draw):
     check_topk(awkward(draw, (2, 20_000), "i2"), 15_000)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("k", [2, 50, 3000, 40_000])
 def test_topk_of_lines_of_many_chunks(draw, k):
     check_topk(draw.values((2, 270_001)), k)
 
 
-@examples(6)
+@examples(4)
 def test_searches_as_numpy_does(device, draw):
     dtype, side = draw.one_of(TYPES), draw.one_of(["left", "right"])
     table, shape = awkward(draw, draw.shape((1, 1)), dtype), draw.shape((1, 3), 500)

@@ -39,7 +39,7 @@ from cubelet.lang.values.positions import (
     UNIT_POS_PLANE,
 )
 from cubelet.lang.values.storage import shared
-from cubelet.ops._order import pairwise
+from cubelet.ops._order import pairwise, rounds
 from cubelet.ops._order.keys import Order, digit_of
 from cubelet.ops._order.lines import Lines, cube_units, launch, position_type
 from cubelet.ops._order.radix import sort_lines
@@ -224,12 +224,17 @@ def _units(chunk: int, device: Device) -> int:
     return device.plane_dim if alone else cube_units(device)
 
 
+def _is_few(k: int, length: int, device: Device) -> bool:
+    """Whether k reads of a cached line beat both selecting by digits and comparing all pairs."""
+    return k <= 16 and k * length <= 4096 and length >= max(4 * k, device.plane_dim // 2)
+
+
 def first_of_lines(source: Lines, target: Lines, order: Order) -> None:
-    """What `sort_lines` gives for a target with shorter rows."""
+    """What `sort_lines` gives for a target with shorter rows. It must not be empty."""
     x, (count, k) = source.elements, target.shape
     device, labels = place([x.whole]), position_type(source.shape[1])
     block, most_blocks = _blocks(device, order)
-    while count and k and (length := source.shape[1]) > pairwise.LONGEST:
+    while (length := source.shape[1]) > pairwise.LONGEST and not _is_few(k, length, device):
         chunk = -(-length // -(-length // (block * most_blocks)))
         if 2 * k > chunk:
             break
@@ -240,4 +245,7 @@ def first_of_lines(source: Lines, target: Lines, order: Order) -> None:
         units = _units(chunk, device)
         launch(_keep_first, count * chunks, units, plan, source, kept, chunks, chunk, k)
         source = kept
-    sort_lines(source, target, order)
+    if _is_few(k, length, device):
+        rounds.pick(source, target, order, device)
+    else:
+        sort_lines(source, target, order)
