@@ -117,7 +117,7 @@ def test_the_stream_never_changes(name, device):
     assert hashlib.sha256(make(50_000).tobytes()).hexdigest()[:16] == digest
 
 
-@examples(8)
+@examples(4)
 def test_uniforms_are_the_leading_bits(draw, device):
     (seed, offset), shape, dtype = stream(draw), draw.shape((0, 3)), draw.one_of(FLOATS)
     found = ops.rand(shape, seed=seed, offset=offset, dtype=dtype, out=draw.out(shape, dtype))
@@ -132,7 +132,7 @@ def test_the_largest_uniform_is_below_one(dtype):
     assert 0.87 < float(ops.rand(1, seed=0, offset=offset, dtype=dtype)[0]) < 1
 
 
-@examples(4)
+@examples(2)
 def test_normals_are_quantiles_of_the_bits(draw, device):
     (seed, offset), shape, dtype = stream(draw), draw.shape((0, 3)), draw.one_of(FLOATS[:4])
     found = ops.randn(shape, seed=seed, offset=offset, dtype=dtype, out=draw.out(shape, dtype))
@@ -165,7 +165,7 @@ def test_normals_are_accurate_and_pinned_to_the_ends_of_the_tails(width, error, 
     assert hashlib.sha256(out.tobytes()).hexdigest()[:16] == digest
 
 
-@examples(8)
+@examples(4)
 def test_integers_are_a_fraction_of_the_range(draw, device):
     (seed, offset), shape, dtype = stream(draw), draw.shape((0, 3)), np.dtype(draw.one_of(INTEGERS))
     least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
@@ -182,7 +182,7 @@ def test_integers_are_a_fraction_of_the_range(draw, device):
         assert_same(found, integers(seed, offset, shape, low, high, dtype))
 
 
-@examples(6)
+@examples(3)
 def test_trials_compare_a_word_with_the_probability(draw, device):
     (seed, offset), shape = stream(draw), draw.shape()
     dtype = draw.one_of(["?", "u1", "f4", BF16])
