@@ -1,3 +1,5 @@
 """Fourier transforms."""
 
-__all__: list[str] = []
+from cubelet.ops._fft.call import fft, ifft, irfft, rfft
+
+__all__ = ["fft", "ifft", "irfft", "rfft"]
