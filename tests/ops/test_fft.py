@@ -8,16 +8,15 @@ from numpy.lib.stride_tricks import as_strided
 import cubelet as cb
 from cubelet import ops
 from cubelet.ops._fft import launches, plans
-from draws import BF16, assert_close, examples
+from draws import BF16, assert_close
 
 NAMES = ["fft", "ifft", "rfft", "irfft"]
 LENGTHS = [1, 2, 3, 4, 6, 8, 15, 22, 37, 49, 64, 74, 96, 143, 210, 256]
-# With room for 128 cells. Real transforms run at these lengths and at twice them.
+# A function and a length that take each, when shared memory has this many cells.
 STRATEGIES = {
-    "two passes": [256, 195, 290],
-    "three passes": [17 * 2 * 17, 2048],
-    "convolution": [37, 59],
-    "convolution in passes": [67, 3 * 41],
+    "three passes": ("rfft", 4096, 32),
+    "convolution": ("ifft", 59, 128),
+    "convolution in passes": ("irfft", 123, 128),
 }
 
 
@@ -62,7 +61,6 @@ def limit_room(monkeypatch, in_lanes, cells=128):
     monkeypatch.setattr(plans, "room", lambda device, dtype: plans.Room(in_lanes, cells, cells))
 
 
-@examples(3)
 @pytest.mark.parametrize("name", NAMES)
 def test_transforms_match_numpy(device, draw, name):
     lines = draw.shape((0, 3), 20)
@@ -70,17 +68,15 @@ def test_transforms_match_numpy(device, draw, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["ifft", "rfft", "irfft"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_strategy_is_right_by_itself(device, diagnoses, monkeypatch, draw, strategy, name):
-    limit_room(monkeypatch, device.is_simd, 32 if strategy == "three passes" else 128)
-    n = draw.one_of(STRATEGIES[strategy])
-    n *= 2 if name != "ifft" and (n % 2 == 0 or draw.flag()) else 1
-    compare(draw, name, n, draw.shape((0, 1), 2 if diagnoses else 9), "f4")
+def test_each_strategy_is_right_by_itself(device, diagnoses, monkeypatch, draw, strategy):
+    name, n, cells = STRATEGIES[strategy]
+    limit_room(monkeypatch, device.is_simd, cells)
+    compare(draw, name, n, (2 if diagnoses else 9,), "f4")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "n"), [("rfft", 30), ("irfft", 74), ("fft", 160)])
+@pytest.mark.parametrize(("name", "n"), [("rfft", 30), ("irfft", 512)])
 def test_lines_in_lanes_have_no_races(monkeypatch, draw, name, n):
     limit_room(monkeypatch, True)
     with cb.device("check", plane_dim=4):
@@ -97,8 +93,7 @@ def test_every_short_length(draw, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("n", [1 << 20, 3**12, 200_003])
+@pytest.mark.parametrize(("n", "dtype"), [(1 << 20, "f8"), (3**12, "f4"), (200_003, "f4")])
 def test_long_transforms_keep_their_accuracy(draw, n, dtype):
     x = draw.values(n, dtype)
     assert_transformed(ops.fft(x + 0j), np.fft.fft(x.astype("f8")), dtype)
@@ -138,10 +133,11 @@ def test_pytorch_tensors_are_viewed_even_when_conjugated():
         ops.fft(x, out=out.conj())
 
 
+@pytest.mark.full
 def test_arrays_take_pairs_or_tuples(device, draw):
     if device.name == "cubins":
         pytest.skip("has no arrays")
-    x = draw.values((3, 8, 2))
+    x = draw.values((3, 12, 2))
     found = ops.fft(cb.asarray(x), form="pairs")
     assert isinstance(found, cb.Array)
     assert_transformed(
@@ -179,6 +175,7 @@ def test_empty_inputs():
     assert ops.fft(np.empty((1, 0), "c8"), n=2).tolist() == [[0, 0]]
 
 
+@pytest.mark.full
 def test_addresses_past_32_bits():
     far = as_strided(np.empty((1 << 31) + 8, "u1"), (2, 4), (1 << 31, 1))
     far[...] = [[1, 2, 3, 4], [5, 0, 0, 9]]

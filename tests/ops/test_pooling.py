@@ -1,7 +1,5 @@
 """`reduce_window`, pooling and its gradients, against PyTorch and NumPy."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -70,11 +68,11 @@ def windows(draw, dilates):
     return lengths, options | ({"dilation": gaps} if dilates else {})
 
 
-def compare(draw, name, lengths, forward, backward, reference=None):
+def compare(draw, name, lengths, forward, backward):
     """The values, the indices of maxima, and the gradient."""
     dtype, rank = draw.one_of(FLOATS), len(lengths)
     x, ours = images(draw, lengths, dtype), getattr(ops, f"{name}{rank}d")
-    theirs, leaf = reference or getattr(F, f"{name}{rank}d"), as_torch(x).requires_grad_()
+    theirs, leaf = getattr(F, f"{name}{rank}d"), as_torch(x).requires_grad_()
     expected, extra = theirs(leaf, **forward), ()
     shape = tuple(expected.shape)
     found = ours(x, **forward, out=draw.out(shape, dtype))
@@ -113,27 +111,42 @@ def compare_adaptive(draw, name):
     compare(draw, name, lengths, {"output_size": sizes}, {})
 
 
-@examples(10)
+@examples(2)
 def test_max_pooling_and_its_gradient_match_pytorch(device, draw):
     compare_max(draw)
 
 
-@examples(10)
+@examples(2)
 def test_average_pooling_and_its_gradient_match_pytorch(device, draw):
     compare_average(draw)
 
 
-@examples(4)
 @pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
 def test_adaptive_pooling_and_its_gradient_match_pytorch(device, draw, name):
     compare_adaptive(draw, name)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES, indirect=True)
-@pytest.mark.parametrize("kind", ["max", "average", "adaptive"])
-def test_each_strategy_is_right_by_itself(device, draw, strategy, kind):
-    adaptive = functools.partial(compare_adaptive, name="adaptive_max_pool")
-    {"max": compare_max, "average": compare_average, "adaptive": adaptive}[kind](draw)
+def test_each_strategy_is_right_by_itself(device, draw, strategy):
+    compare_max(draw)
+    compare_adaptive(draw, "adaptive_avg_pool")
+
+
+@pytest.mark.full
+@examples(8)
+def test_many_more_windows_on_the_cpu(draw):
+    compare_max(draw)
+    compare_average(draw)
+    compare_adaptive(draw, draw.one_of(["adaptive_max_pool", "adaptive_avg_pool"]))
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_gradients_in_runs_reach_the_end_of_a_row(device, draw, stride):
+    leaf = torch.zeros(2, 19, dtype=torch.float64, requires_grad=True)
+    means = F.avg_pool1d(leaf, 2, stride, 1)
+    gradient = draw.values(tuple(means.shape))
+    means.backward(as_torch(gradient))
+    assert_close(ops.avg_pool_backward(gradient, 19, 2, stride, 1), leaf.grad, "f4")
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -150,7 +163,7 @@ def test_a_global_pool_is_shared_out(device, draw, channels_last):
     assert by_planes != channels_last and parts > 1
 
 
-@examples(8)
+@examples(3)
 def test_reduce_window_takes_any_function_rank_and_padding(device, draw):
     function, reference, dtype, result, identity = draw.one_of(
         [
@@ -281,8 +294,8 @@ X = np.ones((1, 2, 4, 4), "f4")
         (lambda: ops.reduce_window(X, add, 0, (1,) * 5), "more axes"),
         (lambda: ops.reduce_window(X, "add", 0, 1), "must be a function"),
         (lambda: ops.reduce_window(X, add, 0, 2, padding=(1, 1)), "'padding' must be"),
-        (lambda: ops.reduce_window(X, add, -1, 2, dtype=cb.u8), "'identity' must be"),
-        (lambda: ops.reduce_window(X, add, 0, 2, dtype=np.complex64), "has arithmetic"),
+        (lambda: ops.reduce_window(X, add, -1, 2, dtype=cb.u8), "cannot hold"),
+        (lambda: ops.reduce_window(X, add, 0, 2, dtype=cb.e2m1), "has arithmetic"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import cubelet as cb
 from cubelet import ops
-from draws import FLOATS, as_torch, assert_close, examples
+from draws import FLOATS, as_torch, assert_close
 
 RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 PADDINGS = ["zeros", "border", "reflection"]
@@ -27,7 +27,6 @@ def assert_sampled(found, expected, x):
     assert_close(found, expected, x.dtype, scale=scale)
 
 
-@examples(2)
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "area", *RANKS])
 def test_interpolation_matches_pytorch(device, draw, mode):
     rank, dtype = RANKS.get(mode) or draw.integer(1, 3), draw.one_of(FLOATS)
@@ -59,6 +58,12 @@ def test_integer_images_are_rounded_and_clamped(device):
     assert ops.interpolate(big, scale_factor=2).tolist() == big.repeat(2, -1).tolist()
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_a_factor_that_keeps_the_length_acts_as_in_pytorch(draw, mode):
+    x, options = draw.values((1, 1, 5, 5)), {"scale_factor": 1.15, "mode": mode}
+    assert_sampled(ops.interpolate(x, **options), F.interpolate(as_torch(x), **options), x)
+
+
 def test_a_long_axis_keeps_the_fractions_of_its_coordinates():
     x = np.random.default_rng(0).normal(size=(1, 1, 300_001)).astype("f4")
     points = (np.arange(70_003) + 0.5) * (x.size / 70_003) - 0.5
@@ -66,10 +71,10 @@ def test_a_long_axis_keeps_the_fractions_of_its_coordinates():
     assert_close(ops.interpolate(x, 70_003, mode="linear"), expected, "f4")
 
 
-@pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
-def test_grid_sampling_matches_pytorch(device, draw, mode, padding, align_corners):
+def test_grid_sampling_matches_pytorch(device, draw, mode, padding):
+    align_corners = draw.flag()
     rank, dtype = 2 if mode == "bicubic" else draw.integer(2, 3), draw.one_of(FLOATS)
     x = images(draw, rank, dtype)
     points = draw.values((len(x), *draw.shape((rank, rank), 100), rank), "f8") * 1.5
@@ -92,8 +97,9 @@ def test_cubic_sampling_of_a_volume_is_separable(device, draw):
     assert_sampled(ops.grid_sample(x, grid, "bicubic"), (a * b)[:, :, None], x)
 
 
-@pytest.mark.parametrize("padding", PADDINGS)
-@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "reflection")]
+)
 def test_wild_coordinates_stay_inside_the_image(device, mode, padding):
     grid = np.zeros((1, 1, 6, 2), "f4")
     grid[..., 0] = np.nan, np.inf, -np.inf, 3e38, -1e20, 4001

@@ -23,6 +23,8 @@ from cubelet.std.floats import clip, floor
 # How many axes each mode is for, if not for any number.
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _MODES = "nearest", "nearest-exact", "area", *_RANKS
+# In the other modes, PyTorch ignores a factor too close to 1 to change the length.
+_ALWAYS_SCALED = "nearest-exact", "bicubic"
 # On a longer axis, an f32 coordinate has too few bits left for its fraction.
 _LONGEST_IN_F32 = 1 << 16
 
@@ -102,7 +104,7 @@ def interpolate(
     for k, (length, count) in enumerate(zip(lengths, sizes, strict=True)):
         if align_corners:
             scales.append((length - 1) / (count - 1) if count > 1 else 0)
-        elif factors and not recompute_scale_factor and count != length:
+        elif factors and not recompute_scale_factor and (count != length or mode in _ALWAYS_SCALED):
             scales.append(1 / factors[k])
         else:
             scales.append(length / (count or 1))

@@ -207,7 +207,7 @@ def check_indices(walk: Walk, indices: Tensor, lengths: tuple[FastDivmod | None,
         end *= 1 if length is None else length.divisor
     valid = (index >= 0) & (index < end)
     for k, window, place, length in zip(at, walk.windows, walk.places, lengths, strict=True):
-        if length is not None:
+        if place is not None and length is not None:
             position = (int(index) if valid else 0) // place % length
             valid &= position == k if window is None else window.holds(k, position)
     assert valid | (index == -1), f"'indices' holds {index}, which is not in its own window"

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from cubelet.errors import LaunchError
-from cubelet.lang.dtypes import DType, bool_, find_dtype, i32, i64, widened
+from cubelet.lang.dtypes import DType, bool_, widened
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import maximum
 from cubelet.ops._axes import Shape, require_integer
 from cubelet.ops._copies import fill
+from cubelet.ops._numbers import position_type, require_dtype, scalar, working_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._sampling.reducers import Folded, Largest, Mean, Reducer
@@ -38,22 +36,9 @@ def _pool(
     return results[0].finish() if len(results) == 1 else tuple(each.finish() for each in results)
 
 
-def _identity(value: Dynamic, dtype: DType) -> Dynamic:
-    """As a scalar of the type in which a result of `dtype` is worked out."""
-    real = isinstance(value, numbers.Real | np.bool_) or (
-        isinstance(value, np.generic) and find_dtype(value.dtype) in FLOATS
-    )
-    if real and dtype.is_float:
-        with np.errstate(over="ignore"):
-            return widened(dtype).dtype.type(value)
-    if real and dtype.min <= value <= dtype.max and value == int(value):
-        return dtype.dtype.type(value)
-    raise LaunchError(f"'identity' must be a number that {dtype} holds, not {value!r}")
-
-
-def _require_arithmetic(dtype: DType | None, given: object) -> DType:
-    if dtype is None or (dtype.is_float and dtype not in FLOATS):
-        raise LaunchError(f"windows need a number type that has arithmetic, not {given}")
+def _require_arithmetic(dtype: DType) -> DType:
+    if dtype.is_float and dtype not in FLOATS:
+        raise LaunchError(f"windows need a number type that has arithmetic, not {dtype}")
     return dtype
 
 
@@ -73,8 +58,8 @@ def reduce_window(
 ) -> Dynamic:
     """Combine each window of the last `len(window)` axes by `function`, in any order."""
     source, rank = operand(x, "x"), len(window) if isinstance(window, Sequence) else 1
-    _require_arithmetic(source.dtype, source.dtype)
-    kind = source.dtype if dtype is None else _require_arithmetic(find_dtype(dtype), dtype)
+    _require_arithmetic(source.dtype)
+    kind = _require_arithmetic(require_dtype(dtype, source.dtype))
     if not callable(function):
         raise LaunchError(f"'function' must be a function of two numbers, not {function!r}")
     if rank > source.ndim:
@@ -90,7 +75,7 @@ def reduce_window(
         [per_axis(each, "padding", 2, 0) for each in pads],
         strict=True,
     )
-    reducer = Folded(_identity(identity, kind), function)
+    reducer = Folded(scalar(identity, working_type(kind), "identity"), function)
     return _pool(source, [regular(*axis) for axis in axes], reducer, [kind], out)
 
 
@@ -118,14 +103,14 @@ def _larger(a: Dynamic, b: Dynamic) -> Dynamic:
 
 
 def _maxima(x: Operand, windows: Sequence[Window], with_indices: bool, out: Dynamic) -> Dynamic:
-    dtype = _require_arithmetic(x.dtype, x.dtype)
+    dtype = _require_arithmetic(x.dtype)
     lowest = widened(dtype).dtype.type(
         -math.inf if dtype.is_float else 0 if dtype is bool_ else dtype.min
     )
     if not with_indices:
         return _pool(x, windows, Folded(lowest, _larger), [dtype], out)
     reducer = Largest(lowest, math.prod(window.length for window in windows))
-    return _pool(x, windows, reducer, [dtype, i64 if place([x.whole]).supports(i64) else i32], out)
+    return _pool(x, windows, reducer, [dtype, position_type(place([x.whole]))], out)
 
 
 def means(x: Operand, windows: Sequence[Window], divisor: float | None, out: Dynamic) -> Dynamic:
