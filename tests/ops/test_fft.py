@@ -182,6 +182,7 @@ def test_addresses_past_32_bits():
     assert ops.rfft(far).tolist() == [[10, -2 + 2j, -2], [14, 5 + 9j, -4]]
 
 
+@pytest.mark.full
 def test_a_table_that_was_only_recorded_is_not_kept(draw):
     x = cb.asarray(draw.values((2, 2 * 3 * 29, 2)))
     with cb.Graph():

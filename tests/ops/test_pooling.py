@@ -117,11 +117,13 @@ def test_max_pooling_and_its_gradient_match_pytorch(device, draw):
 
 
 @examples(2)
+@pytest.mark.full
 def test_average_pooling_and_its_gradient_match_pytorch(device, draw):
     compare_average(draw)
 
 
 @pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+@pytest.mark.full
 def test_adaptive_pooling_and_its_gradient_match_pytorch(device, draw, name):
     compare_adaptive(draw, name)
 
@@ -256,6 +258,7 @@ def test_a_users_function_is_checked():
         ops.reduce_window(np.int32([1, 0]), lambda a, b: a + b / 2, 0, 2)
 
 
+@pytest.mark.full
 def test_addresses_and_products_past_32_bits():
     far = as_strided(np.empty((1 << 31) + 8, "u1"), (2, 4), (1 << 31, 1))
     far[...] = [[1, 2, 3, 4], [5, 0, 0, 9]]

@@ -59,11 +59,13 @@ def test_integer_images_are_rounded_and_clamped(device):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.full
 def test_a_factor_that_keeps_the_length_acts_as_in_pytorch(draw, mode):
     x, options = draw.values((1, 1, 5, 5)), {"scale_factor": 1.15, "mode": mode}
     assert_sampled(ops.interpolate(x, **options), F.interpolate(as_torch(x), **options), x)
 
 
+@pytest.mark.full
 def test_a_long_axis_keeps_the_fractions_of_its_coordinates():
     x = np.random.default_rng(0).normal(size=(1, 1, 300_001)).astype("f4")
     points = (np.arange(70_003) + 0.5) * (x.size / 70_003) - 0.5
