@@ -191,10 +191,8 @@ def pad(
     if value is not None and mode != "constant":
         raise LaunchError(f"'value' goes with the mode 'constant', not {mode!r}")
     source = operand(x, "x")
-    borders, constant = (
-        _borders(source, pad, mode),
-        scalar(0 if value is None else value, source.dtype, "value"),
-    )
+    borders, given = _borders(source, pad, mode), 0 if value is None else value
+    constant = scalar(given, source.dtype, "value") if mode == "constant" else None
     shape = [size + sum(border) for size, border in zip(source.shape, borders, strict=True)]
     result = Output(out, shape, source.dtype, [source])
     # Each frame is whole along its own axis and the later ones, so it takes in their corners.
@@ -213,7 +211,7 @@ def pad(
         }.get(mode, ((size - before, before, 1), (0, after, 1)))
         for start, side in zip((0, before + size), sides, strict=True):
             border = frame.narrow(axis, start, side[1])
-            if mode == "constant":
+            if constant is not None:
                 fill(border, constant)
             else:
                 copy_into(border, filled.narrow(axis, *side))

@@ -59,6 +59,8 @@ def is_number(value: object) -> bool:
 
 def scalar(value: Dynamic, dtype: DType, name: str) -> Dynamic:
     """A number as a kernel's argument of this type. Floats round, but integers must fit."""
+    if dtype is dtypes.e2m1x2:
+        raise LaunchError(f"'{name}' cannot be one number, as each element of {dtype} is a pair")
     if not is_number(value):
         raise LaunchError(f"'{name}' must be a number, but it is {describe(value)}")
     number = value.item() if isinstance(value, np.generic) else value

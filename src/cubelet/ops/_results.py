@@ -9,7 +9,7 @@ import numpy as np
 from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
 from cubelet.lang.annotations import Tensor
-from cubelet.lang.dtypes import DType
+from cubelet.lang.dtypes import DType, e2m1x2
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import coords
 from cubelet.lang.values.runtime import describe
@@ -45,7 +45,10 @@ def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
         return x._new(x.device, dtype, shape)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        return x.new_empty(shape, dtype=getattr(torch, dtype.dtype.name))
+        name = "float4_e2m1fn_x2" if dtype is e2m1x2 else dtype.dtype.name
+        if not hasattr(torch, name):
+            raise LaunchError(f"PyTorch has no type for {dtype}", "pass a cb.Array instead")
+        return x.new_empty(shape, dtype=getattr(torch, name))
     device = require_tensor(x, "x").device
     if device is None:
         return np.empty(shape, dtype.dtype)

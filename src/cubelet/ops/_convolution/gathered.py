@@ -26,7 +26,7 @@ from cubelet.ops._convolution.correlation import Correlation
 from cubelet.ops._convolution.implicit import Product, Statement, Task
 from cubelet.ops._convolution.views import Place, View
 from cubelet.ops._copies import contiguous
-from cubelet.ops._matmul.partitioned import _multiply, _own, _zeros
+from cubelet.ops._matmul.partitioned import add_products, own_tiles, zero_sums
 from cubelet.ops._matmul.plans import Plan, Schedule, Share
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned, processors
@@ -132,20 +132,20 @@ def _write(product: Product, task: Task, sums: Dynamic, plan: Plan) -> None:
                 product.write(task, row, column, down + across, total)
 
     whole = _Area(0, 0, (plan.rows, plan.columns))
-    sums.each(write, _own(whole, plan, sums[0, 0].shape, sums.tiles))
+    sums.each(write, own_tiles(whole, plan, sums[0, 0].shape, sums.tiles))
 
 
 def _gathered(product: Product, plan: Comptime[Plan], walks: Comptime[tuple[_Walk, ...]]) -> None:
     task = product.task(CUBE_POS, plan.rows, plan.columns, plan.depth)
     a = _feed(product.a, walks[0], task.group, task.top, (plan.rows, plan.depth))
     b = _feed(product.b, walks[1], task.group, task.left, (plan.columns, plan.depth))
-    sums, left, right = _zeros(plan), a.load(task.start), b.load(task.start)
+    sums, left, right = zero_sums(plan), a.load(task.start), b.load(task.start)
     for start in range(task.start, task.end, plan.depth):
         a.store(left)
         b.store(right)
         sync_cube()
         left, right = a.load(start + plan.depth), b.load(start + plan.depth)
-        sums = _multiply(plan, a.target, b.target.T, sums)
+        sums = add_products(plan, a.target, b.target.T, sums)
         sync_cube()
     _write(product, task, sums, plan)
 

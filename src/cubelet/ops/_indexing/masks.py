@@ -11,12 +11,11 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
 from cubelet.ops._axes import broadcast_shape, divisors, unravel
 from cubelet.ops._indexing.compaction import Compaction, Sizes
-from cubelet.ops._indexing.scalars import scalar_of
 from cubelet.ops._map import map_into
+from cubelet.ops._numbers import position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, outputs
 from cubelet.ops._recipes import quick_entry_point
-from cubelet.ops._scatter.indices import result_index_type
 from cubelet.ops._transposing import converted
 from cubelet.runtime.placement import place
 from cubelet.runtime.tensors import as_tensor
@@ -49,7 +48,7 @@ def masked_fill(x: Dynamic, mask: Dynamic, value: Dynamic, *, out: Dynamic = Non
             raise LaunchError(f"'value' must have no axes, but its shape is {tensor.shape}")
         if tensor.dtype.is_float and not source.dtype.is_float:
             raise LaunchError(f"'value' holds {tensor.dtype}, but 'x' holds {source.dtype}")
-    filler = tensor or scalar_of(value, source.dtype, "value")
+    filler = tensor or scalar(value, source.dtype, "value")
     output = Output(out, source.shape, source.dtype, [source, flags, tensor], in_place=True)
     map_into(_filled, output.target, source, flags, filler)
     return output.finish()
@@ -87,7 +86,7 @@ def nonzero(x: Dynamic, /, *, out: Dynamic = None) -> tuple[Dynamic, ...]:
         raise LaunchError("'x' holds pairs of numbers, as e2m1x2", "unpack it first")
     device = place([source.whole])
     compaction = Compaction(source, source, device)
-    form = (compaction.count,), result_index_type(device)
+    form = (compaction.count,), position_type(device)
     results = outputs(out, [form] * source.ndim, [source])
     targets = [result.target for result in results]
     compaction.pack(targets[0], None)

@@ -13,8 +13,8 @@ from cubelet.lang.values.arithmetic import maximum, where
 from cubelet.ops._axes import require_axis, require_integer
 from cubelet.ops._copies import copy_into, fill, reshaped
 from cubelet.ops._indexing.gathers import coordinates
-from cubelet.ops._indexing.scalars import scalar_of
 from cubelet.ops._map import map_into
+from cubelet.ops._numbers import position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._recipes import quick_entry_point
@@ -26,7 +26,6 @@ from cubelet.ops._scatter.indices import (
     count_type,
     empty_axis,
     index_operand,
-    result_index_type,
 )
 from cubelet.ops._scatter.rules import Combine, rule_for
 from cubelet.runtime.placement import place
@@ -66,9 +65,7 @@ def index_add(
             f"'source' must have shape {shape} to go with 'x' and 'index', not {values.shape}"
         )
     rule = rule_for("add", base.dtype, values.dtype, "source")
-    factor = scalar_of(
-        alpha, base.dtype if base.dtype is dtypes.bool_ else rule.partial_type, "alpha"
-    )
+    factor = scalar(alpha, base.dtype if base.dtype is dtypes.bool_ else rule.partial_type, "alpha")
     output = Output(out, base.shape, base.dtype, [base, indices, values], in_place=True)
     work = starting_from(base, output, rule, indices, values)
     scale = None if factor == 1 else factor
@@ -157,7 +154,7 @@ def bincount(
     if size >= _TOO_MANY_BINS:
         raise LaunchError(f"the result would have {size} elements, which is too many")
     if values is None:
-        dtype, summed = result_index_type(device), count_type(index.size)
+        dtype, summed = position_type(device), count_type(index.size)
         values = fill(index.new((), summed), 1).broadcast(index.shape)
     elif values.dtype.is_float:
         dtype = summed = values.dtype

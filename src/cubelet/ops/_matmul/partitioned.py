@@ -21,7 +21,7 @@ _UNROLLED = 4
 
 
 @func
-def _own(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[int, int]) -> Dynamic:
+def own_tiles(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[int, int]) -> Dynamic:
     """This plane's or unit's partition of a shared tile or a window."""
     assert plan.share is not None
     by_units = plan.share.by_units
@@ -35,7 +35,7 @@ def _own(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[int, in
 
 
 @func
-def _zeros(plan: Plan) -> Dynamic:
+def zero_sums(plan: Plan) -> Dynamic:
     assert plan.share is not None
     shape = plan.share.tile[:2]
     like = (tile.Registers if plan.share.by_units else tile.Fragment).full(shape, 0, plan.sums)
@@ -43,19 +43,19 @@ def _zeros(plan: Plan) -> Dynamic:
 
 
 @func
-def _multiply(plan: Plan, left: Dynamic, right: Dynamic, sums: Dynamic) -> Dynamic:
+def add_products(plan: Plan, left: Dynamic, right: Dynamic, sums: Dynamic) -> Dynamic:
     assert plan.share is not None
     (rows, columns, deep), (m, n) = plan.share.tile, plan.share.tiles
     for k in range(plan.depth // deep):
-        a = _own(left.part((0, k), (plan.rows, deep)), plan, (rows, deep), (m, 1))
-        b = _own(right.part((k, 0), (deep, plan.columns)), plan, (deep, columns), (1, n))
+        a = own_tiles(left.part((0, k), (plan.rows, deep)), plan, (rows, deep), (m, 1))
+        b = own_tiles(right.part((k, 0), (deep, plan.columns)), plan, (deep, columns), (1, n))
         sums = tile.mma(a, b, sums)
     return sums
 
 
 @func
 def _finish(product: Product, plan: Plan, task: Dynamic, sums: Dynamic) -> None:
-    targets = _own(product.target(plan, task), plan, sums[0, 0].shape, sums.tiles)
+    targets = own_tiles(product.target(plan, task), plan, sums[0, 0].shape, sums.tiles)
     sums.each(lambda one, target: product.finish(task, one, target), targets)
 
 
@@ -63,13 +63,13 @@ def _finish(product: Product, plan: Plan, task: Dynamic, sums: Dynamic) -> None:
 def pipelined(product: Product, plan: Comptime[Plan]) -> None:
     """A cube for each task. All its planes copy the tiles, a few steps before they multiply."""
     pipe, task = pipeline(plan.stages, *product.sources(plan)), product.task(plan, CUBE_POS)
-    sums, ahead = _zeros(plan), plan.stages - 1
+    sums, ahead = zero_sums(plan), plan.stages - 1
     for step in range(-ahead, task.steps):
         if step + ahead < task.steps:
             pipe.fill(step + ahead, *product.starts(plan, task, step + ahead))
         if step >= 0:
             left, right = map(tile.Shared, pipe.wait(step))
-            sums = _multiply(plan, left, right, sums)
+            sums = add_products(plan, left, right, sums)
             pipe.release(step)
     _finish(product, plan, task, sums)
 
@@ -81,7 +81,7 @@ def blocked(product: Product, plan: Comptime[Plan]) -> None:
     Each reads its rows of `a` where they are. A row past the end repeats the last, and is dropped.
     """
     assert plan.share is not None
-    task, sums = product.task(plan, CUBE_POS), _zeros(plan)
+    task, sums = product.task(plan, CUBE_POS), zero_sums(plan)
     pipe, (m, n) = pipeline(1, product.sources(plan)[1]), plan.share.tiles
     rows = [min(task.row + PLANE_POS * m + i, product.a.shape[-2] - 1) for i in range(m)]
 
@@ -89,7 +89,7 @@ def blocked(product: Product, plan: Comptime[Plan]) -> None:
         *batch, _, first = product.starts(plan, task, step)[0]
         lefts = [window(product.a, (*batch, i, first), (1, plan.depth), "undefined") for i in rows]
         a = [tuple(left.part((0, k * deep + j), (1, 1)) for j in range(deep)) for left in lefts]
-        b = _own(block.part((k, 0), (deep, plan.columns)), plan, (1, 1), (deep, n))
+        b = own_tiles(block.part((k, 0), (deep, plan.columns)), plan, (1, 1), (deep, n))
         return tile.mma(tile.Partition(tuple(a), "unit"), b, sums)
 
     for step in range(task.steps):

@@ -205,12 +205,14 @@ def _copy_turned(how: Tiling, target: Dynamic, x: Tensor, top: Dynamic, step: Dy
 def _zeros(plan: Plan) -> Dynamic:
     if plan.share is None:
         return tile.Fragment.full((plan.rows, plan.columns), 0, f32, "group")
-    return partitioned._zeros(plan)
+    return partitioned.zero_sums(plan)
 
 
 @func
 def _multiply(plan: Plan, a: Dynamic, b: Dynamic, sums: Dynamic) -> Dynamic:
-    return tile.mma(a, b, sums) if plan.share is None else partitioned._multiply(plan, a, b, sums)
+    return (
+        tile.mma(a, b, sums) if plan.share is None else partitioned.add_products(plan, a, b, sums)
+    )
 
 
 @func
@@ -226,7 +228,7 @@ def _finish(plan: Plan, sums: Dynamic, bias: Dynamic, target: Dynamic) -> None:
     if plan.share is None:
         store(sums, target)
     else:
-        sums.each(store, partitioned._own(target, plan, sums[0, 0].shape, sums.tiles))
+        sums.each(store, partitioned.own_tiles(target, plan, sums[0, 0].shape, sums.tiles))
 
 
 def tiled(x: Tensor, weights: Weights, bias: Dynamic, out: Tensor, how: Comptime[Tiling]) -> None:

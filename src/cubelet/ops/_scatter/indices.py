@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cubelet.devices.device import Device
 from cubelet.errors import KernelFault, LaunchError
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType, u64
@@ -24,10 +23,6 @@ def index_operand(value: Dynamic, name: str) -> Operand:
 def count_type(most: int) -> DType:
     """Not every device has 64-bit integers, and they are slower."""
     return dtypes.i32 if most <= dtypes.i32.max else dtypes.i64
-
-
-def result_index_type(device: Device) -> DType:
-    return dtypes.i64 if device.supports(dtypes.i64) else dtypes.i32
 
 
 def empty_axis(axis: int) -> KernelFault:

@@ -1,0 +1,115 @@
+"""What holds for every function: kinds of tensor, devices, repeatability and the reference."""
+
+import array
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import cubelet as cb
+from cubelet import ops
+
+ROOT = Path(__file__).parent.parent.parent
+# Between them these take views with offsets and reversed axes, scratch memory and a read-back.
+CALLS = {
+    "flip": lambda x: ops.flip(x, axis=1),
+    "pad": lambda x: ops.pad(x, (2, 1), "reflect"),
+    "sum": lambda x: ops.sum(x),
+    "repeat": lambda x: ops.repeat(x, ops.astype(ops.max(x, axis=1), cb.i32), axis=0),
+}
+
+
+def from_jax(x):
+    return pytest.importorskip("jax.numpy").asarray(x)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "kind", [torch.from_numpy, cb.asarray, from_jax], ids=["torch", "own", "jax"]
+)
+def test_the_result_is_of_the_inputs_kind(device, name, kind):
+    x = (np.arange(3 * 4000, dtype="f4") % 5).reshape(3, 4000)
+    given = kind(x)
+    if kind is from_jax and given.device.platform != "cpu" and device.name != "cuda":
+        pytest.skip("JAX's array is on the card")
+    found = CALLS[name](given)
+    assert type(found) is type(given)
+    assert_array_equal(np.asarray(found), CALLS[name](x), strict=True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_tensors_on_a_card_stay_there(cuda, name):
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    x = (torch.arange(4 * 4000.0) % 5).reshape(4, 4000)
+    assert torch.equal(CALLS[name](x.cuda()[1:]), CALLS[name](x[1:]).cuda())
+
+
+def test_pytorch_gets_only_types_that_it_has():
+    bits = torch.arange(4, dtype=torch.uint8)
+    assert torch.equal(ops.flip(bits.view(torch.float4_e2m1fn_x2)).view(torch.uint8), bits.flip(0))
+    with pytest.raises(cb.LaunchError, match="no type for e2m3"):
+        ops.astype(bits, cb.e2m3)
+
+
+def test_a_buffer_gives_numpy():
+    assert ops.flip(array.array("i", [1, 2, 3])).tolist() == [3, 2, 1]
+
+
+def test_a_view_of_a_tensor_that_requires_a_gradient_is_read():
+    x = torch.arange(12.0, requires_grad=True).reshape(3, 4)[1:]
+    found = ops.cumulative_sum(x, axis=0)
+    assert torch.equal(found, x.cumsum(0)) and not found.requires_grad
+
+
+def test_autograd_learns_that_out_was_written():
+    saved, weight = torch.ones(2, 3), torch.ones(2, 3, requires_grad=True)
+    product = (saved * weight).sum()
+    ops.relu(-saved, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_mixed_devices_are_refused_before_anything_is_written(vulkan):
+    there, out = cb.zeros(3), cb.asarray(np.ones(6, "f4"), device="cpu")
+    with pytest.raises(cb.LaunchError, match="on both"):
+        ops.concat([cb.zeros(3, device="cpu"), there], out=out)
+    assert_array_equal(out.numpy(), 1)
+
+
+def test_a_graph_replays_a_call_that_has_scratch_memory(device):
+    x, out, graph = cb.asarray(np.ones(100_000, "f4"), copy=True), cb.empty(()), cb.Graph()
+    with graph:
+        ops.sum(x, out=out)
+    ops.assign(x, slice(None, None, 2), 3)
+    graph.replay()
+    assert out.numpy() == 200_000
+
+
+@pytest.mark.full
+def test_the_number_of_threads_changes_no_bit():
+    program = (
+        "import zlib, numpy as np; from cubelet import ops\n"
+        "x = np.random.default_rng(0).standard_normal((3, 400_001), 'f4')\n"
+        "for y in ops.sum(x), ops.var(x, axis=1), ops.cumulative_sum(x, axis=1), ops.softmax(x):\n"
+        "    print(zlib.crc32(y.tobytes()))"
+    )
+    printed = {
+        subprocess.check_output(
+            [sys.executable, "-c", program], env={**os.environ, "CUBELET_THREADS": n}
+        )
+        for n in "15"
+    }
+    assert len(printed) == 1 and len(printed.pop().split()) == 4
+
+
+def test_the_reference_lists_each_function():
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/library/*.md"))
+    listed = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
+    assert not set(ops.__all__) - listed
