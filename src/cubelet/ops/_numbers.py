@@ -98,3 +98,8 @@ def float_for(dtype: DType) -> DType:
 def position_type(device: Device) -> DType:
     """The type in which results give positions."""
     return dtypes.i64 if device.supports(dtypes.i64) else dtypes.i32
+
+
+def count_type(most: int) -> DType:
+    """The type that counts up to this. Not every device has 64 bits, and they are slower."""
+    return dtypes.i32 if most <= dtypes.i32.max else dtypes.i64

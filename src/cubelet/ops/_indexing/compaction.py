@@ -15,11 +15,11 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.planes import plane_exclusive_sum, plane_sum
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.ops._axes import divisors, merged, unravel
+from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import processors
 from cubelet.ops._recipes import kernel_for
 from cubelet.ops._scan.call import sums_into
-from cubelet.ops._scatter.indices import count_type
 from cubelet.std.division import FastDivmod
 
 # A span of the mask is a whole number of blocks, so the compiler knows that it is aligned.

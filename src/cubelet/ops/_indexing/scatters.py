@@ -14,19 +14,14 @@ from cubelet.ops._axes import require_axis, require_integer
 from cubelet.ops._copies import copy_into, fill, reshaped
 from cubelet.ops._indexing.gathers import coordinates
 from cubelet.ops._map import map_into
-from cubelet.ops._numbers import position_type, scalar
+from cubelet.ops._numbers import count_type, position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Fold
 from cubelet.ops._scatter.call import finished, scatter_into, starting_from
-from cubelet.ops._scatter.indices import (
-    checked,
-    count_type,
-    empty_axis,
-    index_operand,
-)
+from cubelet.ops._scatter.indices import checked, empty_axis, index_operand
 from cubelet.ops._scatter.rules import Combine, rule_for
 from cubelet.runtime.placement import place
 

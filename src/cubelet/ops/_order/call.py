@@ -12,9 +12,10 @@ from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import require_axis, require_integer
 from cubelet.ops._copies import copy_into
+from cubelet.ops._numbers import position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import Order, order_of
-from cubelet.ops._order.lines import Lines, index_type
+from cubelet.ops._order.lines import Lines
 from cubelet.ops._order.radix import sort_lines
 from cubelet.ops._order.selection import first_of_lines
 from cubelet.ops._output import Output, outputs
@@ -114,7 +115,7 @@ def argsort(
     """Where along the axis each element of `sort`'s result came from, as i64."""
     source = operand(x, "x")
     axis, order = _sorting(source, axis, descending, stable)
-    result = Output(out, source.shape, index_type(place([source.whole])), [source])
+    result = Output(out, source.shape, position_type(place([source.whole])), [source])
     _along(sort_lines, source, axis, order, None, result)
     return result.finish()
 
@@ -145,7 +146,7 @@ def topk(
             f"has only {source.shape[axis]} elements"
         )
     shape = (*source.shape[:axis], k, *source.shape[axis + 1 :])
-    forms = [(shape, source.dtype), (shape, index_type(place([source.whole])))]
+    forms = [(shape, source.dtype), (shape, position_type(place([source.whole])))]
     results = outputs(out, forms, [source])
     _along(first_of_lines, source, axis, order, *results)
     return TopkResult(*(each.finish() for each in results))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from cubelet.devices.device import Device
-from cubelet.lang.dtypes import DType, i32, i64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
@@ -58,13 +57,3 @@ def launch(
 def cube_units(device: Device) -> int:
     """The size of a GPU's cube: a power of two, and at most 32 planes."""
     return min(256, 32 * device.plane_dim, 1 << device.max_cube_dim.bit_length() - 1)
-
-
-def position_type(count: int) -> DType:
-    """The narrowest type that counts up to this."""
-    return i32 if count < 1 << 31 else i64
-
-
-def index_type(device: Device) -> DType:
-    """The type of the indices that users get."""
-    return i64 if device.supports(i64) else i32

@@ -16,10 +16,11 @@ from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import shared
 from cubelet.ops._copies import copy_into
+from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._order import pairwise, serial, tiled
 from cubelet.ops._order.keys import Order, digit_of, order_of
-from cubelet.ops._order.lines import Lines, position_type
+from cubelet.ops._order.lines import Lines
 from cubelet.ops._planning import processors
 from cubelet.ops._recipes import kernel_for
 from cubelet.ops._scan.call import sums_into
@@ -66,7 +67,7 @@ def _in_passes(
     x, (count, length) = source.elements, source.shape
     chunk, shifts = _chunk(count, length, plan.tile, device), range(0, bits, plan.width)
     chunks = -(-length // chunk)
-    ends = x.new((count, plan.radix * chunks), position_type(length))
+    ends = x.new((count, plan.radix * chunks), count_type(length))
     # The passes go back and forth between two sides, so that the last one ends on the target.
     sides = [target]
     if len(shifts) > 1:
@@ -93,7 +94,7 @@ def _is_short(length: int, bits: int) -> bool:
 
 def _plan(source: Lines, target: Lines, order: Order, device: Device) -> serial.Plan | tiled.Plan:
     labels = target.labels and (
-        source.labels.dtype if source.labels else position_type(source.shape[1])
+        source.labels.dtype if source.labels else count_type(source.shape[1])
     )
     largest = serial.largest_plan if device.is_simd else tiled.largest_plan
     return largest(device, order, labels)
@@ -124,7 +125,7 @@ def sort_lines(source: Lines, target: Lines, order: Order, bits: int | None = No
 
 def sort_pairs(keys: Operand, bits: int) -> tuple[Operand, Operand]:
     """A vector of integers from 0 to below `2**bits` in stable order, and where each one was."""
-    found = keys.new(keys.shape), keys.new(keys.shape, position_type(keys.size))
+    found = keys.new(keys.shape), keys.new(keys.shape, count_type(keys.size))
     target = Lines(*(x.expand(0) for x in found))
     sort_lines(Lines(keys.expand(0)), target, order_of(keys.dtype), bits)
     return found

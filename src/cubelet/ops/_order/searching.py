@@ -14,9 +14,9 @@ from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
 from cubelet.ops._copies import fill
 from cubelet.ops._map import map_into
+from cubelet.ops._numbers import position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
-from cubelet.ops._order.lines import index_type
 from cubelet.ops._output import Output
 from cubelet.ops._recipes import quick_entry_point
 from cubelet.runtime.placement import place
@@ -112,7 +112,7 @@ def searchsorted(
         )
     inputs = [table, values, through]
     device = place([x.whole for x in inputs if x is not None])
-    result = Output(out, values.shape, index_type(device), inputs)
+    result = Output(out, values.shape, position_type(device), inputs)
     if table.size:
         common = _common(table.dtype, values.dtype, device.supports(f64))
         map_into(_search, result.target, values, x1, sorter, side, common)

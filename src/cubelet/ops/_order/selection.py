@@ -39,9 +39,10 @@ from cubelet.lang.values.positions import (
     UNIT_POS_PLANE,
 )
 from cubelet.lang.values.storage import shared
+from cubelet.ops._numbers import count_type
 from cubelet.ops._order import pairwise, rounds
 from cubelet.ops._order.keys import Order, digit_of
-from cubelet.ops._order.lines import Lines, cube_units, launch, position_type
+from cubelet.ops._order.lines import Lines, cube_units, launch
 from cubelet.ops._order.radix import sort_lines
 from cubelet.runtime.placement import place
 from cubelet.std.cubes import cube_exclusive_sum
@@ -232,7 +233,7 @@ def _is_few(k: int, length: int, device: Device) -> bool:
 def first_of_lines(source: Lines, target: Lines, order: Order) -> None:
     """What `sort_lines` gives for a target with shorter rows. It must not be empty."""
     x, (count, k) = source.elements, target.shape
-    device, labels = place([x.whole]), position_type(source.shape[1])
+    device, labels = place([x.whole]), count_type(source.shape[1])
     block, most_blocks = _blocks(device, order)
     while (length := source.shape[1]) > pairwise.LONGEST and not _is_few(k, length, device):
         chunk = -(-length // -(-length // (block * most_blocks)))

@@ -11,9 +11,10 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.ops._copies import contiguous, fill, reshaped
 from cubelet.ops._map import map_into
+from cubelet.ops._numbers import count_type, position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
-from cubelet.ops._order.lines import Lines, index_type, position_type
+from cubelet.ops._order.lines import Lines
 from cubelet.ops._order.radix import sort_lines
 from cubelet.ops._recipes import kernel_for, quick_entry_point
 from cubelet.ops._results import as_kind_of
@@ -68,7 +69,7 @@ def _record_runs(ordered: Lines, runs: Tensor, found: tuple[Dynamic, ...], start
 def _number_runs(ordered: Operand) -> tuple[Operand, int]:
     """The run that each element is in, and how many there are."""
     size = ordered.size
-    runs = ordered.new((size,), position_type(size))
+    runs = ordered.new((size,), count_type(size))
     if not size:
         return runs, 0
     fill(runs.narrow(0, 0, 1), 0)
@@ -82,8 +83,8 @@ def _unique(
     x: Dynamic, *, indices: bool = False, inverse: bool = False, counts: bool = False
 ) -> UniqueAllResult:
     source = operand(x, "x")
-    size, order, index = source.size, order_of(source.dtype), index_type(place([source.whole]))
-    positions = position_type(size)
+    size, order, index = source.size, order_of(source.dtype), position_type(place([source.whole]))
+    positions = count_type(size)
     ordered = Lines(
         source.new((size,)), source.new((size,), positions) if indices or inverse else None
     )

@@ -14,7 +14,7 @@ from cubelet.lang.values.arithmetic import maximum, minimum
 from cubelet.lang.values.runtime import describe
 from cubelet.ops._axes import broadcast_shape
 from cubelet.ops._inference import result_types
-from cubelet.ops._numbers import numeric, require_dtype, scalar, working_type
+from cubelet.ops._numbers import count_type, numeric, require_dtype, scalar, working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.reducers import Fold
 
@@ -45,7 +45,7 @@ def extremes(dtype: DType, *, largest: bool) -> Fold:
 
 def extreme_types(dtype: DType, count: int) -> tuple[DType, DType]:
     """The state of an `Extreme` of this many elements."""
-    return working_type(dtype), dtypes.i32 if count <= dtypes.i32.max else dtypes.i64
+    return working_type(dtype), count_type(count)
 
 
 def users_own(

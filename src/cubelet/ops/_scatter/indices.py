@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cubelet.errors import KernelFault, LaunchError
 from cubelet.lang import dtypes
-from cubelet.lang.dtypes import DType, u64
+from cubelet.lang.dtypes import u64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.arithmetic import where
@@ -18,11 +18,6 @@ def index_operand(value: Dynamic, name: str) -> Operand:
     if not found.dtype.is_integer:
         raise LaunchError(f"'{name}' must hold integers, not {found.dtype}")
     return found
-
-
-def count_type(most: int) -> DType:
-    """Not every device has 64-bit integers, and they are slower."""
-    return dtypes.i32 if most <= dtypes.i32.max else dtypes.i64
 
 
 def empty_axis(axis: int) -> KernelFault:

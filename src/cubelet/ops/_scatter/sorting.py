@@ -18,10 +18,11 @@ from cubelet.lang.values.atomics import atomic_store
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._copies import fill
+from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._order.radix import sort_pairs
 from cubelet.ops._recipes import kernel_for
-from cubelet.ops._scatter.indices import checked, count_type
+from cubelet.ops._scatter.indices import checked
 from cubelet.ops._scatter.problem import MOST_STEPS, Problem
 from cubelet.ops._scatter.rules import Rule
 from cubelet.std.division import FastDivmod
