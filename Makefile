@@ -6,17 +6,17 @@ WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench vulkan
+.PHONY: demo test test-full lint bench vulkan bytecode
 # Two runs of pip must never share the venv.
 .NOTPARALLEL:
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/kmeans.py $(ARGS)
 
-test: lint vulkan
+test: lint vulkan bytecode
 	$(BIN)/python -m pytest -n $(WORKERS) -m "not full" $(ARGS)
 
-test-full: lint vulkan
+test-full: lint vulkan bytecode
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
 lint: $(VENV)/test.installed
@@ -28,6 +28,10 @@ lint: $(VENV)/test.installed
 # The test extra comes first, because it fixes the release of PyTorch.
 bench: $(VENV)/test.installed $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Many tests start a process, which is slow where Python is told to write no bytecode itself.
+bytecode: $(VENV)/test.installed
+	@$(BIN)/python -m compileall -q src
 
 vulkan:
 	@sh tools/install_vulkan.sh .tools/vulkan

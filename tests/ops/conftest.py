@@ -1,10 +1,11 @@
 """The fixtures of the library's tests."""
 
+import inspect
 import zlib
 
 import pytest
 
-from cubelet.ops import _teams
+from cubelet.ops import _replaying, _teams
 from draws import Draw
 
 
@@ -29,3 +30,11 @@ def scope(request, monkeypatch):
 def parts(request, monkeypatch):
     """Long lines stay whole, and then are cut."""
     monkeypatch.setattr(_teams, "parts_wanted", lambda *_: request.param)
+    monkeypatch.setattr(_teams, "least_steps", lambda *_: 4)
+
+
+@pytest.fixture(autouse=True)
+def replays(request, monkeypatch):
+    """Unless a test names this fixture, each call plans afresh, and heeds a forced strategy."""
+    if "replays" not in inspect.signature(request.function).parameters:
+        monkeypatch.setattr(_replaying, "_MOST_CALLS", 0)

@@ -68,6 +68,14 @@ def test_each_team_reduces_long_lines(device, draw, scope, parts, name):
     compare(draw, name, values(draw, name, (3, length + 1), "f4")[:, :length], axis=1)
 
 
+@pytest.mark.parametrize("name", ["mean", "argmax"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 77, 1100), 1), ((300, 300), 0), ((2, 140_001), 1), ((301, 999), 1)]
+)
+def test_many_columns_and_very_long_lines(device, draw, name, shape, axis):
+    compare(draw, name, values(draw, name, shape, "f4"), axis=axis)
+
+
 def test_each_team_reduces_axes_that_cannot_merge(device, draw, scope, parts):
     x = draw.values((21, 9, 2, 70), "i2")[:, :, :, 1:]
     compare(draw, "sum", x, axis=(0, 3))

@@ -112,4 +112,4 @@ def test_the_number_of_threads_changes_no_bit():
 def test_the_reference_lists_each_function():
     text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/library/*.md"))
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
-    assert not set(ops.__all__) - listed
+    assert not [name for name in ops.__all__ if not {name, re.sub("[123]d", "Nd", name)} & listed]

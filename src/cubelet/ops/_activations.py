@@ -13,7 +13,7 @@ from cubelet.ops._map import map_into
 from cubelet.ops._numbers import floating, numeric, scalar, working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.std import maths
 
 
@@ -67,43 +67,43 @@ def _softplus(v: Dynamic, beta: Dynamic, threshold: Dynamic) -> Dynamic:
     return where(scaled > threshold, v, maths.logaddexp(scaled, 0) / beta)
 
 
-@quick_entry_point
+@operation
 def relu(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """`max(x, 0)`, which keeps a NaN."""
     return _apply(_relu, numeric(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def leaky_relu(x: Dynamic, /, negative_slope: float = 0.01, *, out: Dynamic = None) -> Dynamic:
     """`x` where it is positive, and `x * negative_slope` elsewhere."""
     return _apply(_leaky_relu, floating(x, "x"), out, negative_slope=negative_slope)
 
 
-@quick_entry_point
+@operation
 def elu(x: Dynamic, /, alpha: float = 1.0, *, out: Dynamic = None) -> Dynamic:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _apply(_elu, floating(x, "x"), out, alpha=alpha)
 
 
-@quick_entry_point
+@operation
 def sigmoid(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """`1 / (1 + exp(-x))`."""
     return _apply(_sigmoid, floating(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def tanh(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """The hyperbolic tangent."""
     return _apply(maths.tanh, floating(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def silu(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """`x * sigmoid(x)`."""
     return _apply(_silu, floating(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def gelu(x: Dynamic, /, approximate: str = "none", *, out: Dynamic = None) -> Dynamic:
     """`x` times the normal distribution function of it, or with "tanh" the usual approximation."""
     if approximate not in ("none", "tanh"):
@@ -111,7 +111,7 @@ def gelu(x: Dynamic, /, approximate: str = "none", *, out: Dynamic = None) -> Dy
     return _apply(_gelu_tanh if approximate == "tanh" else _gelu, floating(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def softplus(
     x: Dynamic, /, beta: float = 1.0, threshold: float = 20.0, *, out: Dynamic = None
 ) -> Dynamic:

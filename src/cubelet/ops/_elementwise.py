@@ -19,7 +19,7 @@ from cubelet.ops._map import map_into
 from cubelet.ops._numbers import common_type, is_number, numeric, require_dtype, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, outputs
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 
 
 @func
@@ -40,7 +40,7 @@ def _one_each(given: Dynamic, count: int, several: bool, name: str) -> Sequence[
     return given
 
 
-@quick_entry_point
+@operation
 def map(
     function: Callable[..., Dynamic],
     /,
@@ -80,7 +80,7 @@ def map(
     return tuple(each.finish() for each in results) if several else results[0].finish()
 
 
-@quick_entry_point
+@operation
 def astype(x: Dynamic, dtype: Dynamic, /, *, copy: bool = True, out: Dynamic = None) -> Dynamic:
     """`cb.cast` of each element. Without `copy`, a tensor that has the type is returned itself."""
     source, kind = numeric(x, "x"), require_dtype(dtype)
@@ -96,7 +96,7 @@ def _where(condition: Dynamic, a: Dynamic, b: Dynamic, dtype: DType) -> Dynamic:
     return arithmetic.where(cast(condition, dtypes.bool_), cast(a, dtype), cast(b, dtype))
 
 
-@quick_entry_point
+@operation
 def where(condition: Dynamic, x1: Dynamic, x2: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """`x1` where the condition is true, and `x2` elsewhere. Either may be a number."""
     mask, given = numeric(condition, "condition"), {"x1": x1, "x2": x2}

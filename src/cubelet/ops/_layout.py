@@ -16,7 +16,7 @@ from cubelet.ops._copies import copy_into, fill, reshaped
 from cubelet.ops._numbers import common_type, is_number, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._results import overlap, require_output
 from cubelet.runtime.placement import place
 
@@ -29,13 +29,13 @@ def _copied(x: Operand, out: Dynamic) -> Dynamic:
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def contiguous(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """A copy in row-major order."""
     return _copied(operand(x, "x"), out)
 
 
-@quick_entry_point
+@operation
 def permute_dims(x: Dynamic, /, axes: tuple[int, ...], *, out: Dynamic = None) -> Dynamic:
     """A copy whose axis k is `axes[k]` of `x`."""
     source = operand(x, "x")
@@ -45,7 +45,7 @@ def permute_dims(x: Dynamic, /, axes: tuple[int, ...], *, out: Dynamic = None) -
     return _copied(source.permute(order), out)
 
 
-@quick_entry_point
+@operation
 def transpose(x: Dynamic, /, axis0: int, axis1: int, *, out: Dynamic = None) -> Dynamic:
     """A copy with two axes swapped."""
     source = operand(x, "x")
@@ -53,13 +53,13 @@ def transpose(x: Dynamic, /, axis0: int, axis1: int, *, out: Dynamic = None) -> 
     return _copied(source.permute([{a: b, b: a}.get(k, k) for k in range(source.ndim)]), out)
 
 
-@quick_entry_point
+@operation
 def matrix_transpose(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
     """A copy with the last two axes swapped."""
     return transpose(x, -2, -1, out=out)
 
 
-@quick_entry_point
+@operation
 def flip(x: Dynamic, /, *, axis: Axes = None, out: Dynamic = None) -> Dynamic:
     """A copy in reverse order along these axes, by default all."""
     source = operand(x, "x")
@@ -89,7 +89,7 @@ def _joined(pieces: Sequence[Operand], axis: int, dtype: DType, out: Dynamic) ->
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def concat(arrays: Sequence[Dynamic], /, *, axis: int | None = 0, out: Dynamic = None) -> Dynamic:
     """The tensors end to end along an axis. With None they are flattened first."""
     pieces, dtype = _pieces(arrays)
@@ -102,7 +102,7 @@ def concat(arrays: Sequence[Dynamic], /, *, axis: int | None = 0, out: Dynamic =
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def stack(arrays: Sequence[Dynamic], /, *, axis: int = 0, out: Dynamic = None) -> Dynamic:
     """Tensors of one shape, side by side along a new axis."""
     pieces, dtype = _pieces(arrays)
@@ -112,7 +112,7 @@ def stack(arrays: Sequence[Dynamic], /, *, axis: int = 0, out: Dynamic = None) -
     return _joined([x.expand(along) for x in pieces], along, dtype, out)
 
 
-@quick_entry_point
+@operation
 def tile(x: Dynamic, repetitions: tuple[int, ...], /, *, out: Dynamic = None) -> Dynamic:
     """Whole copies of `x` end to end, so many along each of the last axes."""
     source, counts = operand(x, "x"), require_integers(repetitions, "repetitions", 0)
@@ -126,7 +126,7 @@ def tile(x: Dynamic, repetitions: tuple[int, ...], /, *, out: Dynamic = None) ->
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def roll(
     x: Dynamic, /, shift: int | tuple[int, ...], *, axis: Axes = None, out: Dynamic = None
 ) -> Dynamic:
@@ -172,7 +172,7 @@ def _borders(x: Operand, pad: Sequence[int], mode: str) -> list[Shape]:
     return borders
 
 
-@quick_entry_point
+@operation
 def pad(
     x: Dynamic,
     /,
@@ -247,7 +247,7 @@ def _sliced(x: Operand, key: Dynamic) -> Operand:
     return x
 
 
-@quick_entry_point
+@operation
 def assign(x: Dynamic, key: Dynamic, value: Dynamic, /) -> Dynamic:
     """`x[key] = value`, in place, for integers, slices, None and `...`. It returns `x`.
 

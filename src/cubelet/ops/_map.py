@@ -88,7 +88,7 @@ def map_into(
     sizes, views = _arrange(shape, tuple(x.strides for x in tensors))
     placed = ((view[0], x.strided(*view[1:]).value) for x, view in zip(tensors, views, strict=True))
     pairs = [next(placed) if isinstance(x, Operand) else (None, x) for x in (*outs, *sources)]
-    walks, values = zip(*pairs, strict=True)
+    walks, values = interned(tuple(pair[0] for pair in pairs)), tuple(pair[1] for pair in pairs)
     flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
     kind = getattr(function, "__code__", None), walks, flat, *(x.dtype for x in tensors)
     kernel_for(_map, kind).over(math.prod(sizes) if flat else sizes)(

@@ -63,27 +63,13 @@ class Operand:
         base, whole = self.base, self.whole
         if not self.offset and self.shape == whole.shape and self.strides == whole.strides:
             return base
-        if is_torch(base):
-            start = base.storage_offset() + (self.offset if self.size else 0)
-            return base.detach().as_strided(self.shape, self.strides, start)
-        if isinstance(base, DeviceTensor):
-            return base._view(self.shape, self.strides, self.offset)
-        view, size = self.argument, whole.dtype.itemsize
-        if whole.device is None:
-            array = host_view(view, view.address)
-            array.flags.writeable = whole.read_only is None
-            return array
-        if is_cupy(base):
-            strides = tuple(stride * size for stride in self.strides)
-            return type(base)(self.shape, base.dtype, base.data + self.offset * size, strides)
-        return DeviceTensor._concrete._borrow(view)
+        layout = self.shape, self.strides, self.offset if self.size else 0
+        return _taped(_view(base, *layout, whole), _view, base, *layout)
 
     def new(self, shape: Sequence[int], dtype: DType | None = None) -> Operand:
         """A contiguous tensor that lives where this one does. Its elements have not been set."""
-        like = self.base
-        if self.whole.device is None and not (is_torch(like) or isinstance(like, DeviceTensor)):
-            like = _HOST
-        return operand(empty_like(like, tuple(shape), dtype or self.dtype), "a result")
+        form = self.base, tuple(shape), dtype or self.dtype
+        return operand(_taped(empty_like(*form), empty_like, *form), "a result")
 
     def numpy(self) -> Dynamic:
         """Its elements on the host, not always as a copy. This waits for the device."""
@@ -157,7 +143,29 @@ class Operand:
         return self.strided(shape, strides[::-1])
 
 
-_HOST = np.empty(0)
+def _view(
+    base: Dynamic, shape: Shape, strides: Shape, offset: int, whole: TensorArgument | None = None
+) -> Dynamic:
+    if is_torch(base):
+        plain = base.detach() if base.requires_grad else base
+        return plain.as_strided(shape, strides, base.storage_offset() + offset)
+    if isinstance(base, DeviceTensor):
+        return base._view(shape, strides, offset)
+    if is_cupy(base):
+        steps = tuple(stride * base.itemsize for stride in strides)
+        return type(base)(shape, base.dtype, base.data + offset * base.itemsize, steps)
+    view = Operand(base, whole or require_tensor(base, "x"), shape, strides, offset).argument
+    if view.device is not None:
+        return DeviceTensor._concrete._borrow(view)
+    array = host_view(view, view.address)
+    array.flags.writeable = view.read_only is None
+    return array
+
+
+def _taped(tensor: Dynamic, *how: Dynamic) -> Dynamic:
+    if (tape := observers.tape.get()) is not None:
+        tape.made(tensor, *how)
+    return tensor
 
 
 def operand(value: Dynamic, name: str) -> Operand:

@@ -11,9 +11,9 @@ from cubelet.ops._copies import copy_into, reshaped
 from cubelet.ops._numbers import is_number, position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.folds import extremes
+from cubelet.ops._replaying import operation
 from cubelet.ops._scan.call import sums_into
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.placement import place
@@ -47,7 +47,7 @@ def _ends(x: Operand, repeats: Dynamic, size: int) -> Operand:
     return ends
 
 
-@quick_entry_point
+@operation
 def repeat(
     x: Dynamic, repeats: Dynamic, /, *, axis: int | None = None, out: Dynamic = None
 ) -> Dynamic:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
 import numpy as np
@@ -41,14 +42,13 @@ def require_output(
 
 def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
     """A tensor that kernels can write, where `x` lives. `as_kind_of` finishes it."""
+    if isinstance(x, np.ndarray):
+        return np.empty(shape, dtype.dtype)
     if isinstance(x, DeviceTensor):
         return x._new(x.device, dtype, shape)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        name = "float4_e2m1fn_x2" if dtype is e2m1x2 else dtype.dtype.name
-        if not hasattr(torch, name):
-            raise LaunchError(f"PyTorch has no type for {dtype}", "pass a cb.Array instead")
-        return x.new_empty(shape, dtype=getattr(torch, name))
+        return x.new_empty(shape, dtype=_in_torch(dtype))
     device = require_tensor(x, "x").device
     if device is None:
         return np.empty(shape, dtype.dtype)
@@ -57,6 +57,14 @@ def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
         with x.device:
             return cupy.empty(shape, dtype.dtype)
     return DeviceTensor._concrete._new(device, dtype, shape)
+
+
+@functools.cache
+def _in_torch(dtype: DType) -> Dynamic:
+    name = "float4_e2m1fn_x2" if dtype is e2m1x2 else dtype.dtype.name
+    if (found := getattr(sys.modules["torch"], name, None)) is None:
+        raise LaunchError(f"PyTorch has no type for {dtype}", "pass a cb.Array instead")
+    return found
 
 
 def as_kind_of(x: Dynamic, result: Dynamic) -> Dynamic:

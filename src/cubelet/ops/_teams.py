@@ -41,7 +41,8 @@ _VECTOR_BYTES = 16
 _CUBE_UNITS, _MOST_PLANES = 256, 32
 # Fewer lines than this side by side would leave most of a plane idle.
 _NARROW = 8
-_SIMD_TEAMS = 256
+# On the CPU: the planes or strips to share out, the least elements in one, and a strip's units.
+_SIMD_TEAMS, _SIMD_STRIPS, _SIMD_PART, _STRIP = 256, 64, 1 << 14, 1024
 # A GPU's processor holds this many units, and several waves of them even out the end.
 _RESIDENT_UNITS, _WAVES = 2048, 4
 # The rest of 1 MiB is for the rounds that join the parts.
@@ -70,6 +71,13 @@ class Team:
     planes: int
     run: int
     ways: int
+    # Distant stretches of a line that a reduction reads at once, each of which a CPU prefetches.
+    streams: int = 1
+
+    @property
+    def in_step(self) -> bool:
+        """Whether a cube's units keep together, so that a CPU reads rows in memory's order."""
+        return self.scope is Scope.UNIT and self.planes > 1
 
     @property
     def step(self) -> int:
@@ -79,23 +87,26 @@ class Team:
         self, function: Callable[..., None], shape: Shape, kind: tuple[object, ...]
     ) -> tuple[Launch, Tasks | None]:
         """A team for each index of a shape. Launches of one `kind` share a kernel object."""
-        count = math.prod(shape)
-        kernel, tasks = (
-            kernel_for(function, (self, len(shape), kind)),
-            Tasks(divisors(shape), count),
-        )
+        count, kernel = math.prod(shape), kernel_for(function, (self, len(shape), kind))
+        if self.in_step:
+            cubes = (*shape[:-1], -(-shape[-1] // _STRIP))
+            return kernel[math.prod(cubes), _STRIP], Tasks(divisors(cubes), count)
+        tasks = Tasks(divisors(shape), count)
         if self.scope is Scope.UNIT:
             return (
                 (kernel.over(shape), None) if shape[-1] >= _NARROW else (kernel.over(count), tasks)
             )
-        cubes = count if self.scope is Scope.CUBE else -(-count // self.planes)
-        return kernel[cubes, Planes(self.planes)], tasks
+        teams = 1 if self.scope is Scope.CUBE else self.planes
+        return kernel[-(-count // teams), Planes(self.planes)], tasks
 
     @func
     def task(self, tasks: Tasks | None) -> tuple[Dynamic, ...]:
-        """This team's index. One that has none ends here."""
+        """This team's index. One that has none ends here, unless it must keep in step."""
         if tasks is None:
             return tuple(positions.coords())
+        if self.in_step:
+            *outer, strip = unravel(positions.CUBE_POS, tasks.sizes)
+            return *outer, strip * _STRIP + positions.UNIT_POS
         if self.scope is Scope.UNIT:
             return unravel(positions.ABSOLUTE_POS, tasks.sizes)
         if self.scope is Scope.CUBE or self.planes == 1:
@@ -186,6 +197,15 @@ def team_of(scope: Scope, device: Device, run: int, ways: int, units: int = _CUB
     return interned(Team(scope, lanes * planes, planes, run, ways))
 
 
+def reducing_team(x: Operand, kept: int, device: Device) -> Team:
+    """The team for lines that are read once."""
+    scope, run = best_scope(x, kept, device), run_length(x, device)
+    wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
+    if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
+        return interned(Team(scope, 1, _STRIP // device.plane_dim, 1, 8))
+    return team_of(scope, device, run, 8 if run == 1 else 4)
+
+
 def run_length(x: Operand, device: Device) -> int:
     """How many neighbours along the last axis one unit should take, so as to load 16 bytes."""
     run = min(_VECTOR_BYTES // x.dtype.itemsize, 8)
@@ -225,6 +245,13 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
     """
     if device.is_simd:
         teams = _SIMD_TEAMS * (device.plane_dim if team.scope is Scope.UNIT else 1)
+        teams = _SIMD_STRIPS * _STRIP if team.in_step else teams
     else:
         teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
     return max(1, min(teams // lines, _SCRATCH_BYTES // (lines * state_bytes)))
+
+
+def least_steps(team: Team, device: Device) -> int:
+    """A shorter part would not repay the launch that joins the parts."""
+    lanes = device.plane_dim * team.planes if team.scope is Scope.UNIT else 1
+    return max(_SIMD_PART // (team.step * lanes), 8) if device.is_simd else 8

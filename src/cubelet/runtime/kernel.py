@@ -24,7 +24,7 @@ from cubelet.lang.annotations import Annotation, CompileTime, interpret
 from cubelet.lang.frontend import deep_recursion
 from cubelet.lang.trace import Dynamic, tracing
 from cubelet.passes.pipeline import optimise
-from cubelet.runtime import dynamo, launcher, placement, shapes, shipping, supervision
+from cubelet.runtime import dynamo, launcher, observers, placement, shapes, shipping, supervision
 from cubelet.runtime.arguments import Arguments
 from cubelet.runtime.execution import Execution
 from cubelet.runtime.shapes import Planes
@@ -261,6 +261,8 @@ class Launch:
         if supervisor := supervision.skipping():
             return supervisor.skipped(kernel._function.__name__)
         self._run(Arguments(kernel._names, kernel._notes, arguments, self._extents))
+        if (tape := observers.tape.get()) is not None:
+            tape.launched(self, arguments)
 
     def compile(
         self,

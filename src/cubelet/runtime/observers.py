@@ -54,9 +54,13 @@ preludes: list[Callable[[Device], None]] = []
 watchers: contextvars.ContextVar[tuple[Callable[[Execution], None], ...]] = contextvars.ContextVar(
     "watchers", default=()
 )
+# What records a call of the library. It is told of each launch, and spoilt by a read.
+tape: contextvars.ContextVar[Dynamic] = contextvars.ContextVar("tape", default=None)
 
 
 def refuse_reading() -> None:
+    if (recorder := tape.get()) is not None:
+        recorder.spoilt = True
     if recording.get() is not None:
         raise LaunchError(
             "an array cannot be read while a graph is recorded, since no launch has run",

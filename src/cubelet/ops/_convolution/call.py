@@ -19,7 +19,7 @@ from cubelet.ops._convolution.geometry import Geometry
 from cubelet.ops._copies import copy_into
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.runtime.tensors import is_cupy, is_torch
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -50,7 +50,7 @@ def _convolution(rank: int) -> Callable[..., Dynamic]:
         return call.finish()
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
-    return quick_entry_point(conv)
+    return operation(conv)
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Dynamic]:
@@ -81,14 +81,14 @@ def _transposed_convolution(rank: int) -> Callable[..., Dynamic]:
         return call.finish()
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
-    return quick_entry_point(conv_transpose)
+    return operation(conv_transpose)
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))
 
 
-@quick_entry_point
+@operation
 def conv_input_gradient(
     input_size: Sequence[int],
     weight: Dynamic,
@@ -109,7 +109,7 @@ def conv_input_gradient(
     return call.finish()
 
 
-@quick_entry_point
+@operation
 def conv_weight_gradient(
     input: Dynamic,
     weight_size: Sequence[int],

@@ -10,7 +10,7 @@ from cubelet.ops._axes import Shape, broadcast_shape, require_axis
 from cubelet.ops._indexing.reading import gather_into
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._scatter.call import require_within
 from cubelet.ops._scatter.indices import index_operand
 
@@ -59,7 +59,7 @@ def coordinates(indices: Operand, x: Operand) -> list[Operand]:
     return [indices.select(-1, k) for k in range(indices.shape[-1])]
 
 
-@quick_entry_point
+@operation
 def take(
     x: Dynamic, indices: Dynamic, /, *, axis: int | None = None, out: Dynamic = None
 ) -> Dynamic:
@@ -75,7 +75,7 @@ def take(
     return _take(output, source, axis, [index], wraps=True)
 
 
-@quick_entry_point
+@operation
 def take_along_axis(
     x: Dynamic, indices: Dynamic, /, *, axis: int = -1, out: Dynamic = None
 ) -> Dynamic:
@@ -95,7 +95,7 @@ def take_along_axis(
     return _take_along(source, index, axis, shape, out, wraps=True)
 
 
-@quick_entry_point
+@operation
 def gather(x: Dynamic, axis: int, index: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """Element `p` is `x` at `p` with its `axis` coordinate replaced by `index[p]`.
 
@@ -109,7 +109,7 @@ def gather(x: Dynamic, axis: int, index: Dynamic, *, out: Dynamic = None) -> Dyn
     return _take_along(used, indices, axis, indices.shape, out, wraps=False)
 
 
-@quick_entry_point
+@operation
 def embedding(indices: Dynamic, weight: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """The rows of the matrix `weight` at `indices`, along a new last axis."""
     index, table = index_operand(indices, "indices"), operand(weight, "weight")
@@ -119,7 +119,7 @@ def embedding(indices: Dynamic, weight: Dynamic, *, out: Dynamic = None) -> Dyna
     return _take(output, table, 0, [index], wraps=False)
 
 
-@quick_entry_point
+@operation
 def gather_nd(x: Dynamic, indices: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """`result[p] = x[tuple(indices[p])]`, which is a slice if `x` has further axes."""
     source, index = operand(x, "x"), index_operand(indices, "indices")

@@ -15,7 +15,7 @@ from cubelet.ops._map import map_into
 from cubelet.ops._numbers import position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, outputs
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._transposing import converted
 from cubelet.runtime.placement import place
 from cubelet.runtime.tensors import as_tensor
@@ -34,7 +34,7 @@ def _filled(value: Dynamic, flag: Dynamic, filler: Dynamic) -> Dynamic:
     return where(flag, converted(filler, value.dtype), value)
 
 
-@quick_entry_point
+@operation
 def masked_fill(x: Dynamic, mask: Dynamic, value: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """`value` where `mask` is true, and `x` elsewhere. The two broadcast.
 
@@ -54,7 +54,7 @@ def masked_fill(x: Dynamic, mask: Dynamic, value: Dynamic, *, out: Dynamic = Non
     return output.finish()
 
 
-@quick_entry_point
+@operation
 def masked_select(x: Dynamic, mask: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """The elements of `x` where `mask` is true, in row-major order. The two broadcast.
 
@@ -73,7 +73,7 @@ def _unravelled(position: Dynamic, sizes: Sizes, size: int) -> tuple[Dynamic, ..
     return unravel(dtypes.index(position), sizes)
 
 
-@quick_entry_point
+@operation
 def nonzero(x: Dynamic, /, *, out: Dynamic = None) -> tuple[Dynamic, ...]:
     """For each axis, the coordinates of the elements that are not zero, in row-major order.
 

@@ -17,9 +17,9 @@ from cubelet.ops._map import map_into
 from cubelet.ops._numbers import count_type, position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Fold
+from cubelet.ops._replaying import operation
 from cubelet.ops._scatter.call import finished, scatter_into, starting_from
 from cubelet.ops._scatter.indices import checked, empty_axis, index_operand
 from cubelet.ops._scatter.rules import Combine, rule_for
@@ -35,7 +35,7 @@ def _along(index: Operand, axis: int, like: Operand) -> Operand:
     return index.strided(like.shape, [stride * (k == axis) for k in range(like.ndim)])
 
 
-@quick_entry_point
+@operation
 def index_add(
     x: Dynamic,
     axis: int,
@@ -79,7 +79,7 @@ def _ravelled(sizes: tuple[int, ...], size: int, *indices: Dynamic) -> Dynamic:
     return where(valid, position, -1)
 
 
-@quick_entry_point
+@operation
 def scatter_nd(
     x: Dynamic,
     indices: Dynamic,
@@ -123,7 +123,7 @@ def _largest(x: Operand) -> int:
     return int(found.numpy()[0])
 
 
-@quick_entry_point
+@operation
 def bincount(
     x: Dynamic,
     weights: Dynamic = None,

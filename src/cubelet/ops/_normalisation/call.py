@@ -9,6 +9,7 @@ from cubelet.devices.device import Device
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
+from cubelet.lang.values.storage import shared
 from cubelet.ops import _teams
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import reshaped
@@ -40,13 +41,17 @@ def _normalise_lines(
     tasks: Tasks | None,
     team: Comptime[Team],
     holds: Comptime[bool],
+    spare: Comptime[int],
 ) -> None:
     line, dtype = team.task(tasks), working_type(x.dtype)
     source, target = x[line], out[line]
     if holds:
         norm.of_row(held(team, source, target, dtype), weight, bias)
     else:
-        norm.of_row(Streamed(team, target, dtype, lambda j: cast(source[j], dtype)), weight, bias)
+        room = shared(spare, dtype) if spare else target
+        norm.of_row(
+            Streamed(team, target, dtype, lambda j: cast(source[j], dtype), room), weight, bias
+        )
 
 
 def _holder(x: Operand, device: Device) -> Team:
@@ -60,6 +65,13 @@ def _holder(x: Operand, device: Device) -> Team:
         scope, units = Scope.CUBE, min(units, _MOST_UNITS)
     runs = -(-length // team_of(scope, device, run, 1, units).step)
     return team_of(scope, device, run, 1 << (runs - 1).bit_length(), units)
+
+
+def _spare(x: Operand, team: Team, device: Device) -> int:
+    """On the CPU, a narrow line's values wait in the cube's own memory if they fit."""
+    room = device.max_shared_bytes // 4
+    narrow = x.dtype is not working_type(x.dtype) and x.shape[-1] <= room
+    return room if narrow and device.is_simd and team.scope is Scope.PLANE else 0
 
 
 def choose(x: Operand, streamer: Team, device: Device) -> Strategy:
@@ -94,6 +106,7 @@ def normalise(
             team = _holder(source, device) if holds else team
             affine = [v and reshaped(v, (length,)).value for v in (weight, bias)]
             launch, tasks = team.launch(_normalise_lines, source.shape[:-1], (type(norm), x.dtype))
-            launch(norm, source.value, result.value, *affine, tasks, team, holds)
+            spare = _spare(source, team, device)
+            launch(norm, source.value, result.value, *affine, tasks, team, holds, spare)
             return
     norm.in_passes(target, x, axes, weight, bias)

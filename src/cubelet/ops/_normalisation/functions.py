@@ -19,7 +19,7 @@ from cubelet.ops._normalisation.norms import Softmax, Standard, moments, standar
 from cubelet.ops._numbers import floating, scalar, working_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, require_apart
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._results import require_output
 
 
@@ -31,13 +31,13 @@ def _softmax(x: Dynamic, axis: int, out: Dynamic, *, logarithm: bool) -> Dynamic
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def softmax(x: Dynamic, /, axis: int = -1, *, out: Dynamic = None) -> Dynamic:
     """`exp(x) / sum(exp(x))` along an axis, without overflow."""
     return _softmax(x, axis, out, logarithm=False)
 
 
-@quick_entry_point
+@operation
 def log_softmax(x: Dynamic, /, axis: int = -1, *, out: Dynamic = None) -> Dynamic:
     """The logarithm of `softmax`, without underflow."""
     return _softmax(x, axis, out, logarithm=True)
@@ -73,7 +73,7 @@ def _over_last_axes(
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def layer_norm(
     x: Dynamic,
     /,
@@ -90,7 +90,7 @@ def layer_norm(
     return _over_last_axes(source, norm, normalized_shape, weight, bias, out)
 
 
-@quick_entry_point
+@operation
 def rms_norm(
     x: Dynamic,
     /,
@@ -116,7 +116,7 @@ def _with_channels(x: Dynamic) -> Operand:
     return source
 
 
-@quick_entry_point
+@operation
 def group_norm(
     x: Dynamic,
     /,
@@ -147,7 +147,7 @@ def _updated(running: Dynamic, latest: Dynamic, kept: Dynamic, share: Dynamic) -
     return running * kept + latest * share
 
 
-@quick_entry_point
+@operation
 def batch_norm(
     x: Dynamic,
     /,

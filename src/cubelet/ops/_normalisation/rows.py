@@ -97,6 +97,8 @@ class Streamed(Row):
     """A run is one element, so that each element is one member's in every pass."""
 
     read: Function
+    # Where values can wait between passes, if that has their type.
+    room: Tensor
 
     @func
     def over(self, read: Function, function: Function, identity: Dynamic) -> Dynamic:
@@ -109,17 +111,16 @@ class Streamed(Row):
 
     @func
     def summed(self, function: Function) -> tuple[Row, Dynamic]:
-        if self.target.dtype is not self.dtype:
+        if self.room.dtype is not self.dtype:
             mapped = dataclasses.replace(self, read=lambda j: function(self.read(j)))
             return mapped, mapped.reduce(lambda v: v)
 
-        # The target can keep the values exactly, which spares computing them again.
         def keep(j: Dynamic) -> Dynamic:
-            self.target[j] = value = function(self.read(j))
+            self.room[j] = value = function(self.read(j))
             return value
 
         total = dataclasses.replace(self, read=keep).reduce(lambda v: v)
-        return dataclasses.replace(self, read=lambda j: self.target[j]), total
+        return dataclasses.replace(self, read=lambda j: self.room[j]), total
 
     @func
     def store(self, function: Function) -> None:

@@ -19,7 +19,7 @@ from cubelet.ops._order.lines import Lines
 from cubelet.ops._order.radix import sort_lines
 from cubelet.ops._order.selection import first_of_lines
 from cubelet.ops._output import Output, outputs
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.runtime.placement import place
 
 
@@ -81,7 +81,7 @@ def _sorting(x: Operand, axis: int, descending: bool, stable: bool) -> tuple[int
     return require_axis(axis, x.shape), order_of(x.dtype, _require_flag(descending, "descending"))
 
 
-@quick_entry_point
+@operation
 def sort(
     x: Dynamic,
     /,
@@ -102,7 +102,7 @@ def sort(
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def argsort(
     x: Dynamic,
     /,
@@ -120,7 +120,7 @@ def argsort(
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def topk(
     x: Dynamic,
     /,

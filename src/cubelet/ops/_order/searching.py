@@ -18,7 +18,7 @@ from cubelet.ops._numbers import position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.runtime.placement import place
 
 
@@ -78,7 +78,7 @@ def _number(value: float, table: Operand) -> Operand:
         return fill(table.new((), dtype), float(value) if dtype.is_float else value)
 
 
-@quick_entry_point
+@operation
 def searchsorted(
     x1: Dynamic,
     x2: Dynamic,

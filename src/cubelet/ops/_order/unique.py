@@ -16,7 +16,8 @@ from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
 from cubelet.ops._order.lines import Lines
 from cubelet.ops._order.radix import sort_lines
-from cubelet.ops._recipes import kernel_for, quick_entry_point
+from cubelet.ops._recipes import kernel_for
+from cubelet.ops._replaying import operation
 from cubelet.ops._results import as_kind_of
 from cubelet.ops._scan.call import sums_into
 from cubelet.runtime.placement import place
@@ -112,27 +113,27 @@ def _unique(
     return UniqueAllResult(*(each and as_kind_of(x, each.base) for each in found))
 
 
-@quick_entry_point
+@operation
 def unique_values(x: Dynamic, /) -> Dynamic:
     """The distinct elements, ascending. Each NaN is distinct, and -0.0 equals 0.0."""
     return _unique(x).values
 
 
-@quick_entry_point
+@operation
 def unique_counts(x: Dynamic, /) -> UniqueCountsResult:
     """The distinct elements, and how often each occurs."""
     found = _unique(x, counts=True)
     return UniqueCountsResult(found.values, found.counts)
 
 
-@quick_entry_point
+@operation
 def unique_inverse(x: Dynamic, /) -> UniqueInverseResult:
     """The distinct elements, and for each element of `x` its index among them."""
     found = _unique(x, inverse=True)
     return UniqueInverseResult(found.values, found.inverse_indices)
 
 
-@quick_entry_point
+@operation
 def unique_all(x: Dynamic, /) -> UniqueAllResult:
     """The distinct elements, where in the flattened `x` each is first, the inverse and counts."""
     return _unique(x, indices=True, inverse=True, counts=True)

@@ -15,10 +15,10 @@ from cubelet.ops._axes import Shape, require_axes, require_axis
 from cubelet.ops._numbers import float_for, numeric, position_type, scalar, working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._output import outputs
-from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._reduction import folds
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import LogSumExp, Mean, Position, Reducer, Variance
+from cubelet.ops._replaying import operation
 from cubelet.runtime.placement import place
 
 Axes = int | tuple[int, ...] | None
@@ -67,7 +67,7 @@ class _Reduction:
         return tuple(each.finish() for each in results)
 
 
-@quick_entry_point
+@operation
 def reduce(
     function: Callable[..., Dynamic],
     x: Dynamic,
@@ -91,7 +91,7 @@ def reduce(
     return results if fold.several else results[0]
 
 
-@quick_entry_point
+@operation
 def sum(
     x: Dynamic,
     /,
@@ -107,7 +107,7 @@ def sum(
     return call.run(folds.sums(result), result)[0]
 
 
-@quick_entry_point
+@operation
 def prod(
     x: Dynamic,
     /,
@@ -123,7 +123,7 @@ def prod(
     return call.run(folds.products(result), result)[0]
 
 
-@quick_entry_point
+@operation
 def mean(
     x: Dynamic, /, *, axis: Axes = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -143,7 +143,7 @@ def _spread(call: _Reduction, correction: float, *, root: bool) -> Dynamic:
     return call.run(Variance((working,) * 3, divisor, root), result)[0]
 
 
-@quick_entry_point
+@operation
 def var(
     x: Dynamic,
     /,
@@ -157,7 +157,7 @@ def var(
     return _spread(_Reduction.of(x, axis, keepdims, out), correction, root=False)
 
 
-@quick_entry_point
+@operation
 def std(
     x: Dynamic,
     /,
@@ -176,7 +176,7 @@ def _extreme(call: _Reduction, *, largest: bool) -> Dynamic:
     return call.run(folds.extremes(call.x.dtype, largest=largest), call.x.dtype)[0]
 
 
-@quick_entry_point
+@operation
 def min(
     x: Dynamic, /, *, axis: Axes = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -184,7 +184,7 @@ def min(
     return _extreme(_Reduction.of(x, axis, keepdims, out), largest=False)
 
 
-@quick_entry_point
+@operation
 def max(
     x: Dynamic, /, *, axis: Axes = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -203,7 +203,7 @@ def _position(
     return call.run(reducer, position_type(place([call.x.whole])))[0]
 
 
-@quick_entry_point
+@operation
 def argmin(
     x: Dynamic, /, *, axis: int | None = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -211,7 +211,7 @@ def argmin(
     return _position(x, axis, keepdims, out, largest=False)
 
 
-@quick_entry_point
+@operation
 def argmax(
     x: Dynamic, /, *, axis: int | None = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -219,7 +219,7 @@ def argmax(
     return _position(x, axis, keepdims, out, largest=True)
 
 
-@quick_entry_point
+@operation
 def any(
     x: Dynamic, /, *, axis: Axes = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -228,7 +228,7 @@ def any(
     return _Reduction.of(x, axis, keepdims, out).run(either, dtypes.bool_)[0]
 
 
-@quick_entry_point
+@operation
 def all(
     x: Dynamic, /, *, axis: Axes = None, keepdims: bool = False, out: Dynamic = None
 ) -> Dynamic:
@@ -237,7 +237,7 @@ def all(
     return _Reduction.of(x, axis, keepdims, out).run(both, dtypes.bool_)[0]
 
 
-@quick_entry_point
+@operation
 def logsumexp(
     x: Dynamic, /, axis: Axes = None, keepdims: bool = False, *, out: Dynamic = None
 ) -> Dynamic:

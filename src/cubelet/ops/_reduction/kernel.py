@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.planes import sync_cube
 from cubelet.ops._axes import unravel
 from cubelet.ops._reduction.reducers import Item, Reducer
-from cubelet.ops._teams import State, Tasks, Team
+from cubelet.ops._teams import State, Tasks, Team, tree
 from cubelet.std.division import FastDivmod
 
 # A running sum starts afresh after this many steps, so that rounding errors stay small.
@@ -30,17 +31,29 @@ class Cuts:
 
 @func
 def fold(
-    reducer: Reducer, team: Team, read: Callable[[Dynamic], Item], start: Dynamic, stop: Dynamic
+    reducer: Reducer,
+    team: Team,
+    read: Callable[[Dynamic], Item],
+    start: Dynamic,
+    stop: Dynamic,
+    exists: Dynamic = True,
 ) -> State:
-    """The state of this member's elements in a range. Each is read once."""
-    total, whole = reducer.start(), stop - (stop - start) % team.step
-    for block in range(start, whole, _BLOCK * team.step):
-        state = reducer.start()
-        for base in range(block, min(block + _BLOCK * team.step, whole), team.step):
-            state = reducer.absorb(state, [read(j) for j in team.places(base)])
-        total = reducer.combine(total, state)
-    for j in range(whole + team.member, stop, team.width):
-        total = reducer.absorb(total, [read(j)])
+    """The state of this member's elements in a range, if its line exists. Each is read once."""
+    total, span = reducer.start(), (stop - start) // (team.streams * team.step) * team.step
+    for block in range(start, start + span, _BLOCK * team.step):
+        states = (reducer.start(),) * team.streams
+        for base in range(block, min(block + _BLOCK * team.step, start + span), team.step):
+            if exists:
+                states = tuple(
+                    reducer.absorb(state, [read(j) for j in team.places(base + stream * span)])
+                    for stream, state in enumerate(states)
+                )
+            if team.in_step:
+                sync_cube()
+        total = reducer.combine(total, tree(states, reducer.combine))
+    if exists:
+        for j in range(start + team.streams * span + team.member, stop, team.width):
+            total = reducer.absorb(total, [read(j)])
     return total
 
 
@@ -54,7 +67,7 @@ def reduce_parts(
 ) -> None:
     """The sources' axes are the lines', the rows' and one more. The targets' are part and line."""
     part, *line = team.task(tasks)
-    length = sources[0].shape[-1]
+    length, exists = sources[0].shape[-1], not team.in_step or line[-1] < targets[0].shape[-1]
     band, piece = divmod(part, cuts.pieces) if cuts.sizes else (0, part)
     start = piece * cuts.steps * team.step
     stop = min(start + cuts.steps * team.step, length)
@@ -67,6 +80,7 @@ def reduce_parts(
             lambda j: (tuple(x[*at, j] for x in sources), row * length + j),
             start,
             stop,
+            exists,
         )
 
     if cuts.sizes:
@@ -76,6 +90,6 @@ def reduce_parts(
     else:
         state = of_row(0)
     results = reducer.finish(team.join(state, reducer.combine))
-    if team.member == 0:
+    if exists and team.member == 0:
         for target, value in zip(targets, results, strict=True):
             target[part, *line] = value

@@ -9,7 +9,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape, require_integers
 from cubelet.ops._copies import fill
 from cubelet.ops._operands import Operand, operand
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.pooling import Sizes, adaptive_windows, divisor_of, zero
 from cubelet.ops._sampling.reducers import LargestGradient, MeanGradient, Reducer
 from cubelet.ops._sampling.results import outputs_like, require_floats
@@ -57,7 +57,7 @@ def _to_largest(
     return _spread(LargestGradient(zero(gradient.dtype)), windows, [gradient, chosen], out)
 
 
-@quick_entry_point
+@operation
 def max_pool_backward(
     grad_output: Dynamic,
     indices: Dynamic,
@@ -76,7 +76,7 @@ def max_pool_backward(
     return _to_largest(gradient, indices, windows, out)
 
 
-@quick_entry_point
+@operation
 def avg_pool_backward(
     grad_output: Dynamic,
     input_size: Sizes,
@@ -98,7 +98,7 @@ def avg_pool_backward(
     return _spread(reducer, windows, [gradient], out)
 
 
-@quick_entry_point
+@operation
 def adaptive_max_pool_backward(
     grad_output: Dynamic, indices: Dynamic, input_size: Sizes, *, out: Dynamic = None
 ) -> Dynamic:
@@ -108,7 +108,7 @@ def adaptive_max_pool_backward(
     return _to_largest(gradient, indices, windows, out)
 
 
-@quick_entry_point
+@operation
 def adaptive_avg_pool_backward(
     grad_output: Dynamic, input_size: Sizes, *, out: Dynamic = None
 ) -> Dynamic:

@@ -10,7 +10,7 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
 from cubelet.ops._operands import operand
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.blending import AxisTaps, Tap, resample, weights
 from cubelet.ops._sampling.results import outputs_like, require_floats, require_samples
 from cubelet.std.floats import clip, floor, isfinite, isnan, round
@@ -70,7 +70,7 @@ class _Grid:
         return Tap(inside, weight, inside == position if zeroed else True)
 
 
-@quick_entry_point
+@operation
 def grid_sample(
     input: Dynamic,
     grid: Dynamic,

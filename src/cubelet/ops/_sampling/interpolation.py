@@ -13,7 +13,7 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.ops._operands import operand
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.blending import AxisTaps, Tap, resample, weights
 from cubelet.ops._sampling.pooling import Sizes, adaptive_windows, means
 from cubelet.ops._sampling.results import outputs_like, require_floats, require_samples
@@ -65,7 +65,7 @@ def _factors(scale_factor: Dynamic, rank: int) -> list[float]:
     return [float(each) for each in given]
 
 
-@quick_entry_point
+@operation
 def interpolate(
     input: Dynamic,
     size: Sizes | None = None,

@@ -15,7 +15,7 @@ from cubelet.ops._axes import Shape, require_integer
 from cubelet.ops._copies import fill
 from cubelet.ops._numbers import position_type, require_dtype, scalar, working_type
 from cubelet.ops._operands import Operand, operand
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.reducers import Folded, Largest, Mean, Reducer
 from cubelet.ops._sampling.results import FLOATS, outputs_like, require_floats, require_samples
 from cubelet.ops._sampling.sliding import slide
@@ -42,7 +42,7 @@ def _require_arithmetic(dtype: DType) -> DType:
     return dtype
 
 
-@quick_entry_point
+@operation
 def reduce_window(
     x: Dynamic,
     /,
@@ -122,7 +122,7 @@ def _for_each_rank(make: Callable[[int], Callable[..., Dynamic]]) -> list[Callab
     found = [make(rank) for rank in (1, 2, 3)]
     for rank, function in enumerate(found, 1):
         function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
-    return [quick_entry_point(function) for function in found]
+    return [operation(function) for function in found]
 
 
 def _max_pool(rank: int) -> Callable[..., Dynamic]:

@@ -19,7 +19,6 @@ from cubelet.runtime.placement import place
 
 # Parts read the source twice, so they must bring at least this much more parallelism.
 _LEAST_PARTS = 16
-_LEAST_STEPS = 4
 
 
 def scan_into(
@@ -41,7 +40,7 @@ def scan_into(
     state_bytes = sum(dtype.itemsize for dtype in reducer.types)
     wanted = _teams.parts_wanted(team, math.prod(lines), state_bytes, device)
     steps = -(-length // team.step)
-    span = max(-(-steps // wanted), _LEAST_STEPS)
+    span = max(-(-steps // wanted), _teams.least_steps(team, device))
     span = span if -(-steps // span) >= _LEAST_PARTS else steps
     parts, values = -(-steps // span), tuple(x.value for x in views)
     inputs, outputs = values[: len(sources)], values[len(sources) :]

@@ -13,9 +13,9 @@ from cubelet.ops._copies import fill
 from cubelet.ops._numbers import numeric, position_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._output import Output, outputs
-from cubelet.ops._recipes import quick_entry_point
 from cubelet.ops._reduction import folds
 from cubelet.ops._reduction.reducers import Extreme
+from cubelet.ops._replaying import operation
 from cubelet.ops._scan.call import scan_into, sums_into
 from cubelet.runtime.placement import place
 
@@ -31,7 +31,7 @@ def _axis(axis: int | None, x: Operand) -> int:
     return require_axis(0 if axis is None else axis, x.shape)
 
 
-@quick_entry_point
+@operation
 def scan(
     function: Callable[..., Dynamic],
     x: Dynamic,
@@ -68,7 +68,7 @@ def _cumulative(
     return result, result.target.narrow(axis, extra, x.shape[axis])
 
 
-@quick_entry_point
+@operation
 def cumulative_sum(
     x: Dynamic,
     /,
@@ -86,7 +86,7 @@ def cumulative_sum(
     return result.finish()
 
 
-@quick_entry_point
+@operation
 def cumulative_prod(
     x: Dynamic,
     /,
@@ -113,13 +113,13 @@ def _running_extremes(x: Dynamic, axis: int | None, out: Dynamic, *, largest: bo
     return Extremes(*(each.finish() for each in results))
 
 
-@quick_entry_point
+@operation
 def cummin(x: Dynamic, /, axis: int | None = None, *, out: Dynamic = None) -> Extremes:
     """The minimum so far, or NaN once there has been one, and where it was last seen."""
     return _running_extremes(x, axis, out, largest=False)
 
 
-@quick_entry_point
+@operation
 def cummax(x: Dynamic, /, axis: int | None = None, *, out: Dynamic = None) -> Extremes:
     """The maximum so far, or NaN once there has been one, and where it was last seen."""
     return _running_extremes(x, axis, out, largest=True)

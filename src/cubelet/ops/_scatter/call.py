@@ -9,7 +9,7 @@ from cubelet.ops._axes import require_axis
 from cubelet.ops._copies import copy_into
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._replaying import operation
 from cubelet.ops._results import overlap
 from cubelet.ops._scatter import plans
 from cubelet.ops._scatter.indices import empty_axis, index_operand
@@ -17,7 +17,7 @@ from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.rules import Combine, Rule, rule_for
 
 
-@quick_entry_point
+@operation
 def scatter(
     x: Dynamic,
     index: Dynamic,

@@ -1,0 +1,100 @@
+"""A repeated call does again what an earlier one did, and must give what a first call would."""
+
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import cubelet as cb
+from cubelet import ops
+from cubelet.ops import _copies, _operands, _replaying, _teams
+from cubelet.runtime.tuning.regions import leaves
+
+CALLS = {
+    "sum": lambda x, i: ops.sum(x),
+    "cummax": lambda x, i: ops.cummax(x, 1),
+    "pad": lambda x, i: ops.pad(x, (2, 1), "reflect"),
+    "concat": lambda x, i: ops.concat([x, i, x], axis=1),
+    "transpose": lambda x, i: ops.matrix_transpose(x),
+    "in place": lambda x, i: ops.softmax(x, out=x),
+    "sort": lambda x, i: ops.argsort(x),
+    "scatter": lambda x, i: ops.scatter(x, i, x, axis=1),
+    "pool": lambda x, i: ops.max_pool1d(x, 3, return_indices=True),
+    "reads back": lambda x, i: ops.nonzero(i),
+    "counts": lambda x, i: ops.repeat(x, ops.max(i, axis=1), axis=0),
+}
+KINDS = {"numpy": np.array, "torch": torch.tensor, "own": lambda x: cb.asarray(x, copy=True)}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeat_works_on_its_own_tensors(device, draw, replays, monkeypatch, name):
+    kind = KINDS[draw.one_of(KINDS)]
+    given = [
+        (draw.values((9, 2100)), draw.random.integers(0, k + 2, (9, 2100), "i4")) for k in range(4)
+    ]
+    found = [CALLS[name](kind(x), kind(i)) for x, i in given]
+    monkeypatch.setattr(_replaying, "_MOST_CALLS", 0)
+    for (x, i), results in zip(given, found, strict=True):
+        expected = CALLS[name](kind(x), kind(i))
+        assert type(results) is type(expected)
+        for ours, first in zip(leaves([results]), leaves([expected]), strict=True):
+            assert_array_equal(np.asarray(ours), np.asarray(first), strict=True)
+
+
+def test_a_repeat_is_not_planned_and_keeps_no_tensor(replays, monkeypatch):
+    x = np.ones((3, 5), "f4")
+    held = [weakref.ref(x), *(weakref.ref(ops.sum(x, axis=1)) for _ in range(2))]
+    monkeypatch.setattr(_teams, "best_scope", None)
+    assert ops.sum(x + 1, axis=1).tolist() == [10] * 3
+    del x
+    gc.collect()
+    assert [each() for each in held] == [None] * 3
+
+
+def test_an_overlap_is_noticed_among_repeats(replays):
+    x = np.arange(64, dtype="i4")
+    for _ in range(3):
+        ops.flip(x[:8], out=np.empty(8, "i4"))
+    ops.flip(x[:8], out=x[4:12])
+    assert x[:12].tolist() == [0, 1, 2, 3, 7, 6, 5, 4, 3, 2, 1, 0]
+
+
+def test_equal_numbers_that_differ_are_told_apart(replays):
+    mask, x = np.array([False]), np.ones(1, "f4")
+    for number in (0.0, 0.0, 0.0, -0.0):
+        assert np.signbit(ops.where(mask, x, number)[0]) == np.signbit(number)
+    for number, dtype in (*[(True, "?")] * 3, (1, "i4"), (1.0, "f4")):
+        assert ops.where(mask, mask, number).dtype == dtype
+
+
+def test_a_repeat_still_checks_its_output_and_its_indices(replays):
+    x, out = np.ones(4, "f4"), np.empty(1, "f4")
+    for _ in range(3):
+        ops.take(x, np.array([1]), out=out)
+    with pytest.raises(cb.KernelFault):
+        ops.take(x, np.array([4]), out=out)
+    out.flags.writeable = False
+    with pytest.raises(cb.LaunchError, match="'out' cannot be written"):
+        ops.take(x, np.array([1]), out=out)
+
+
+def test_a_repeat_frees_scratch_memory_as_it_goes(replays):
+    @_replaying.operation
+    def chain(x):
+        given = _operands.operand(x, "x")
+        for _ in range(8):
+            given = _copies.copy_into(given.new(given.shape), given)
+        return given.base
+
+    x = np.ones(1 << 20, "f4")
+    chain(x)
+    tracemalloc.start()
+    try:
+        assert chain(x)[-1] == chain(x * 0)[-1] + 1
+        assert tracemalloc.get_traced_memory()[1] < 3.5 * x.nbytes
+    finally:
+        tracemalloc.stop()
