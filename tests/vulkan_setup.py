@@ -22,6 +22,8 @@ def configure() -> None:
         return
     os.environ.setdefault("CUBELET_VULKAN_LOADER", str(loaders[0]))
     os.environ.setdefault("VK_DRIVER_FILES", str(drivers[0]))
+    # Lavapipe builds a large kernel in a third of the time if LLVM does not optimise it.
+    os.environ.setdefault("GALLIVM_PERF", "nopt")
     layers = PREFIX / "share/vulkan/explicit_layer.d"
     if (layers / "VkLayer_khronos_validation.json").exists():
         os.environ.setdefault("VK_LAYER_PATH", str(layers))

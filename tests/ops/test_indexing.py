@@ -352,7 +352,7 @@ X, ROW, MASK = np.zeros((2, 3), "f4"), np.zeros(3, "i4"), np.ones(3, bool)
         (lambda: ops.masked_fill(X, MASK[:2], 0), "do not broadcast"),
         (lambda: ops.masked_fill(X, MASK, X), "no axes"),
         (lambda: ops.masked_fill(X, MASK, "0"), "must be a number"),
-        (lambda: ops.masked_fill(X, MASK, 10**400), "f32 cannot hold"),
+        (lambda: ops.masked_fill(X, MASK, 10**400), "too large to convert"),
         (lambda: ops.masked_fill(ROW, MASK, 2**31), "i32 cannot hold"),
         (lambda: ops.masked_fill(ROW, MASK, np.nan), "i32 cannot hold"),
         (lambda: ops.masked_fill(ROW, MASK, X[0, 0, ...]), "'value' holds f32"),
