@@ -5,6 +5,7 @@ import pytest
 
 import cubelet as cb
 from arrays import LAYOUTS, aligned
+from cubes import like_a_card
 
 M, N, K = 64, 32, 32
 
@@ -118,7 +119,7 @@ def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
     x = np.random.default_rng(0).integers(0, 99, (64, columns)).astype(dtype)
     for start in 16, 3, -16, 32:
         out, expected = aligned(np.zeros((3, 66, columns + 21), dtype)), np.zeros((3, 66, 400))
-        repeat[1, cb.planes(2)](x, out, start)
+        repeat[1, like_a_card(2)](x, out, start)
         expected[:, 1:65, 16 + start :][..., :columns] = x + np.arange(3)[:, None, None]
         np.testing.assert_array_equal(out, expected[..., 16 : 37 + columns])
 

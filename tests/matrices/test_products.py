@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+from cubes import like_a_card
 
 TYPES = ["f16", "bf16", "tf32", "f32", "i8", "u8", "e4m3", "e5m2"]
 
@@ -40,10 +41,13 @@ def multiply(
 
 
 def check(shape, names, scope, planes, orders="--"):
+    large = scope == "cube" and shape[0] * max(shape[1:]) >= 2048
     dtypes = tuple(getattr(cb, name) for name in names)
     a, b, c = operands(dtypes, *shape)
     expected = a.astype("f8") @ b.astype("f8") + c
-    multiply[1, cb.planes(planes)](a, b, c, shape, dtypes, scope, orders)
+    multiply[1, like_a_card(planes) if large else cb.planes(planes)](
+        a, b, c, shape, dtypes, scope, orders
+    )
     np.testing.assert_array_equal(c, expected)
 
 
@@ -146,5 +150,5 @@ def test_parts_of_a_tile_are_operands(device):
 
     a, b, _ = operands((cb.f16, cb.f16), 64, 32, 128)
     out = np.zeros((64, 16), "f4")
-    by_parts[1, cb.planes(4)](a, np.ascontiguousarray(b.T), out, 2)
+    by_parts[1, like_a_card(4)](a, np.ascontiguousarray(b.T), out, 2)
     np.testing.assert_array_equal(out, a.astype("f8") @ b.astype("f8")[:, 16:])

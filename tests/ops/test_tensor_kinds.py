@@ -2,6 +2,7 @@
 
 import array
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -56,6 +57,14 @@ def test_pytorch_gets_only_types_that_it_has():
     assert torch.equal(ops.flip(bits.view(torch.float4_e2m1fn_x2)).view(torch.uint8), bits.flip(0))
     with pytest.raises(cb.LaunchError, match="no type for e2m3"):
         ops.astype(bits, cb.e2m3)
+
+
+def test_named_results_pickle_without_naming_a_private_module():
+    x = np.float32([3, 1, 3])
+    for found in ops.topk(x, 2), ops.unique_all(x), ops.unique_counts(x), ops.unique_inverse(x):
+        opened = pickle.loads(stored := pickle.dumps(found))
+        assert b"cubelet." not in stored and opened._fields == found._fields
+        assert all(map(np.array_equal, opened, found))
 
 
 def test_a_buffer_gives_numpy():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +19,8 @@ from cubelet.ops._order.radix import sort_lines
 from cubelet.ops._order.selection import first_of_lines
 from cubelet.ops._output import Output, outputs
 from cubelet.ops._replaying import operation
+from cubelet.ops._tuples import Extremes
 from cubelet.runtime.placement import place
-
-
-class TopkResult(NamedTuple):
-    values: Dynamic
-    indices: Dynamic
 
 
 def _require_flag(value: Dynamic, name: str) -> bool:
@@ -130,7 +125,7 @@ def topk(
     sorted: bool = True,
     *,
     out: Dynamic = None,
-) -> TopkResult:
+) -> Extremes:
     """The `k` largest or smallest elements along an axis, and their indices as i64.
 
     NaN is the largest, and among equals the lowest index is first. The results are in order,
@@ -149,4 +144,4 @@ def topk(
     forms = [(shape, source.dtype), (shape, position_type(place([source.whole])))]
     results = outputs(out, forms, [source])
     _along(first_of_lines, source, axis, order, *results)
-    return TopkResult(*(each.finish() for each in results))
+    return Extremes(*(each.finish() for each in results))

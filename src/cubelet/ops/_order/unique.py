@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from cubelet.lang.annotations import Tensor
 from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
@@ -20,24 +18,8 @@ from cubelet.ops._recipes import kernel_for
 from cubelet.ops._replaying import operation
 from cubelet.ops._results import as_kind_of
 from cubelet.ops._scan.call import sums_into
+from cubelet.ops._tuples import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
 from cubelet.runtime.placement import place
-
-
-class UniqueAllResult(NamedTuple):
-    values: Dynamic
-    indices: Dynamic
-    inverse_indices: Dynamic
-    counts: Dynamic
-
-
-class UniqueCountsResult(NamedTuple):
-    values: Dynamic
-    counts: Dynamic
-
-
-class UniqueInverseResult(NamedTuple):
-    values: Dynamic
-    inverse_indices: Dynamic
 
 
 @func

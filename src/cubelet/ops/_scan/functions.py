@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import DType
@@ -17,12 +16,8 @@ from cubelet.ops._reduction import folds
 from cubelet.ops._reduction.reducers import Extreme
 from cubelet.ops._replaying import operation
 from cubelet.ops._scan.call import scan_into, sums_into
+from cubelet.ops._tuples import Extremes
 from cubelet.runtime.placement import place
-
-
-class Extremes(NamedTuple):
-    values: Dynamic
-    indices: Dynamic
 
 
 def _axis(axis: int | None, x: Operand) -> int:
