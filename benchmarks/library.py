@@ -4,7 +4,9 @@ On `vulkan` the peer is the same call on `cuda`. Results are checked against PyT
 """
 
 import contextlib
+import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -120,6 +122,18 @@ def _convolution(*shape: int, dtype: torch.dtype, order: torch.memory_format) ->
     )
 
 
+def _int4_product(outputs: int, inputs: int) -> Trial:
+    """The peer multiplies by the same weights in bf16. Ours would fit the cache, so it cycles."""
+    weight = ops.quantize(torch.randn(outputs, inputs), "int4", block_size=128, scale_dtype=cb.bf16)
+    copies = itertools.cycle(copy.deepcopy(weight) for _ in range(4))
+    wide = ops.dequantize(weight, dtype=cb.bf16)
+    return Trial(
+        [wide, torch.randn(1, inputs, dtype=torch.bfloat16)],
+        lambda wide, x, out: ops.quantized_linear(x, next(copies), out=out),
+        lambda wide, x, out: torch.matmul(x, wide.T, out=out),
+    )
+
+
 _SUM, _ARGMAX = (ops.sum, torch.sum), (ops.argmax, torch.argmax)
 _softmax = _lines(ops.softmax, torch.softmax, 1)
 _FIRST_ROWS: dict[str, tuple[Callable[..., Trial], str, float, float]] = {
@@ -181,6 +195,7 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
             0.7,
             [(64, 256, 56, 56), (61, 200, 53, 59), (640, 256, 56, 56)],
         ),
+        "int4-product": (_int4_product, 2.5, [(8192, 8192), (9001, 7040), (28672, 24576)]),
     },
     "vulkan": {name: (row[0], 0.85, _ON_GPU[row[1]]) for name, row in _FIRST_ROWS.items()},
     "cpu": {

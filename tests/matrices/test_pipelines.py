@@ -69,6 +69,31 @@ def test_one_role_fills_and_another_reads(device, roles, layouts, stages, produc
     check_matmul(layouts, stages, producers)
 
 
+def test_two_roles_read_every_step(device, roles):
+    @cb.kernel
+    def sums(x, out):
+        pipe = cb.pipeline(
+            2, (x, x.layout().slice((0, 0), (16, 64))), producers=1, consumers=(1, 2)
+        )
+
+        def produce():
+            for step in range(5):
+                pipe.fill(step, (16 * step, 0))
+
+        def consume(row):
+            total = cb.Matrix.full((16, 64), 0, cb.f32, scope="group")
+            for step in range(5):
+                total += cb.Matrix.load(pipe.wait(step)[0], scope="group")
+                pipe.release(step)
+            total.store(out[row])
+
+        cb.roles((1, lambda: consume(0)), (2, lambda: consume(1)), (1, produce))
+
+    x, out = aligned(np.arange(80 * 64, dtype="f4").reshape(80, 64)), np.zeros((2, 16, 64), "f4")
+    sums[1, cb.planes(4)](x, out)
+    np.testing.assert_array_equal(out, [x.reshape(5, 16, 64).sum(0)] * 2)
+
+
 @pytest.mark.parametrize("boundary", [0, 5, "edge"])
 def test_a_copy_follows_the_boundary_and_the_other_axes(device, boundary):
     @cb.kernel

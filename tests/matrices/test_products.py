@@ -41,11 +41,13 @@ def multiply(
 
 
 def check(shape, names, scope, planes, orders="--"):
+    # Each plane takes shared memory, of which borrowed operands leave less.
     large = scope == "cube" and shape[0] * max(shape[1:]) >= 2048
+    lanes = 32 if orders == "--" else 16
     dtypes = tuple(getattr(cb, name) for name in names)
     a, b, c = operands(dtypes, *shape)
     expected = a.astype("f8") @ b.astype("f8") + c
-    multiply[1, like_a_card(planes) if large else cb.planes(planes)](
+    multiply[1, like_a_card(planes, lanes) if large else cb.planes(planes)](
         a, b, c, shape, dtypes, scope, orders
     )
     np.testing.assert_array_equal(c, expected)

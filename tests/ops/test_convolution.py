@@ -89,14 +89,14 @@ def check_forward(draw, case):
 def check_input_gradient(draw, case):
     _, w, dy, expected, _ = case.gradients(draw)
     out = draw.out(case.x, case.dtype) if draw.flag() else None
-    found = ops.conv_input_gradient(case.x, w, dy, **case.options, out=out)
+    found = ops.conv_backward_input(case.x, w, dy, **case.options, out=out)
     assert_sums_close(found, expected, case.dtype, case.w[0] * math.prod(case.w[2:]))
 
 
 def check_weight_gradient(draw, case):
     x, _, dy, _, expected = case.gradients(draw)
     out = draw.out(case.w, case.dtype) if draw.flag() else None
-    found = ops.conv_weight_gradient(x, case.w, dy, **case.options, out=out)
+    found = ops.conv_backward_weight(x, case.w, dy, **case.options, out=out)
     assert_sums_close(found, expected, case.dtype, dy.size // case.w[0])
 
 
@@ -271,8 +271,8 @@ def test_named_padding_without_a_batch(draw, padding):
     y = ops.conv2d(x, w, **options)
     assert_sums_close(y, expected.detach(), "f4", 16)
     dx, dw = torch.autograd.grad(expected, leaves, as_torch(y))
-    assert_close(ops.conv_input_gradient(x.shape, w, y, **options), dx, "f4", 16)
-    assert_close(ops.conv_weight_gradient(x, w.shape, y, **options), dw, "f4", 16)
+    assert_close(ops.conv_backward_input(x.shape, w, y, **options), dx, "f4", 16)
+    assert_close(ops.conv_backward_weight(x, w.shape, y, **options), dw, "f4", 16)
 
 
 def test_empty_tensors(device):
@@ -282,9 +282,9 @@ def test_empty_tensors(device):
     assert ops.conv1d(np.ones((1, 3, 4), "f4"), w[:0]).shape == (1, 0, 3)
     assert ops.conv1d(np.ones((3, 0), "f4"), w, bias, padding=1).tolist() == [[5], [7]]
     assert ops.conv1d(np.ones((0, 2), "f4"), w[:, :0], bias).tolist() == [[5], [7]]
-    assert ops.conv_input_gradient(none.shape, w, np.ones((0, 2, 3), "f4")).shape == none.shape
+    assert ops.conv_backward_input(none.shape, w, np.ones((0, 2, 3), "f4")).shape == none.shape
     out = np.ones_like(w)
-    assert not ops.conv_weight_gradient(none, w.shape, np.ones((0, 2, 3), "f4"), out=out).any()
+    assert not ops.conv_backward_weight(none, w.shape, np.ones((0, 2, 3), "f4"), out=out).any()
 
 
 def test_positions_that_no_tap_reaches_get_the_bias(device):
@@ -306,7 +306,7 @@ def test_pytorch_tensors_keep_their_memory_format(draw, memory_format):
     x = x.contiguous(memory_format=memory_format)[1:]
     y = ops.conv2d(x, w, padding=1)
     assert_sums_close(y.numpy(), functional.conv2d(x.double(), w.double(), padding=1), "f4", 27)
-    dx, dw = ops.conv_transpose2d(y, w, padding=1), ops.conv_weight_gradient(x, w.shape, y, 1, 1)
+    dx, dw = ops.conv_transpose2d(y, w, padding=1), ops.conv_backward_weight(x, w.shape, y, 1, 1)
     assert all(each.is_contiguous(memory_format=memory_format) for each in (y, dx, dw))
 
 
@@ -328,7 +328,7 @@ def test_elements_that_are_far_apart(draw, channels):
     w, near = draw.values((channels, channels, 3), "i1"), x.copy()
     y = ops.conv1d(near, w, padding=1)
     np.testing.assert_array_equal(ops.conv1d(x, w, padding=1), y)
-    gradients = (ops.conv_weight_gradient(each, w.shape, y, padding=1) for each in (x, near))
+    gradients = (ops.conv_backward_weight(each, w.shape, y, padding=1) for each in (x, near))
     np.testing.assert_array_equal(*gradients)
 
 
@@ -345,7 +345,7 @@ REPEAT = """
 import hashlib, numpy as np
 from cubelet import ops
 x = np.random.default_rng(0).normal(size=(2, 30, 30, 9)).astype("f4").transpose(0, 3, 1, 2)
-found = [ops.conv_weight_gradient(x, (9, 9 // g, 3, 3), x, 1, 1, 1, g) for g in (1, 9)]
+found = [ops.conv_backward_weight(x, (9, 9 // g, 3, 3), x, 1, 1, 1, g) for g in (1, 9)]
 found.append(ops.conv2d(x[:1, :, :9], found[0], padding=1))
 print(hashlib.sha256(b"".join(each.tobytes() for each in found)).hexdigest())
 """
@@ -375,7 +375,7 @@ X, W, Y = np.ones((2, 4, 6), "f4"), np.ones((6, 4, 3), "f4"), np.ones((2, 6, 4),
         (lambda: ops.conv1d(X, W[..., :0]), "1 to 3 of taps"),
         (lambda: ops.conv1d(X, W, X[0, :, 0]), r"'bias' must have the shape \(6,\)"),
         (lambda: ops.conv1d(X, W, stride=0), "'stride' must be an integer of at least 1"),
-        (lambda: ops.conv1d(X, W, stride=(1, 1)), "one for each of 1 axes"),
+        (lambda: ops.conv1d(X, W, stride=(1, 1)), "one integer or 1, not"),
         (lambda: ops.conv1d(X, W, stride=1 << 70), "'stride' must be less than"),
         (lambda: ops.conv1d(X, W, dilation=1.0), "'dilation' must be an integer"),
         (lambda: ops.conv1d(X, W, dilation=3), r"spans \(7,\) does not fit"),
@@ -390,8 +390,8 @@ X, W, Y = np.ones((2, 4, 6), "f4"), np.ones((6, 4, 3), "f4"), np.ones((2, 6, 4),
         (lambda: ops.conv_transpose1d(Y, W, padding="same"), "'padding' must be an integer"),
         (lambda: ops.conv_transpose1d(Y, W, padding=3), r"a result of size \(0,\)"),
         (lambda: ops.conv_transpose1d(Y, W, output_padding=1), "less than the stride"),
-        (lambda: ops.conv_input_gradient((2, 4, 7), W, Y), "'grad_output' must have"),
-        (lambda: ops.conv_weight_gradient(X, (6, 4), Y), "1 to 3 of taps"),
+        (lambda: ops.conv_backward_input((2, 4, 7), W, Y), "'grad_output' must have"),
+        (lambda: ops.conv_backward_weight(X, (6, 4), Y), "1 to 3 of taps"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):

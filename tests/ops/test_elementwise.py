@@ -148,3 +148,23 @@ def test_activations_agree_with_pytorch(device, draw, name, options, dtype):
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises(cb.LaunchError, match=message):
         call(np.ones((2, 3), "u1"))
+
+
+def test_a_python_int_in_a_map_has_a_fixed_width(device):
+    def product(x, number):
+        found = ops.map(lambda a, b: a * b, x, number)
+        return found.item(), found.dtype
+
+    assert product(np.int32([100_000]), 100_000) == (1410065408, "i4")
+    assert product(np.int64([100_000]), 100_000) == (10**10, "i8")
+    assert product(np.int32([3]), 1 << 40) == (3 << 40, "i8")
+    assert product(np.uint32([1 << 30]), 3) == (3 << 30, "u4")
+    assert product(np.uint8([200]), -2) == (-400, "i4")
+    assert ops.map(lambda a: int(a), cb.asarray(np.float32([2.5]))).dtype is cb.i64
+
+
+def test_a_cast_stays_on_its_device():
+    x = np.ones(2, "f4")
+    assert ops.astype(x, cb.i32, device=x.device).tolist() == [1, 1]
+    with pytest.raises(cb.LaunchError, match="'device' is 'vulkan'"):
+        ops.astype(x, cb.i32, device="vulkan")

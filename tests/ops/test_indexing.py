@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops._indexing import compaction, reading
+from cubelet.ops import _gather
+from cubelet.ops._indexing import compaction
 from cubelet.ops._scatter import atomics, plans, private, sorting
 from draws import BF16, FLOATS, INTEGERS, as_torch, assert_close, examples, is_float
 
@@ -84,7 +85,7 @@ def test_gather_nd(device, draw):
     ("target", "wide"), [("cpu", r"load <\d+ x float>"), ("cuda-sm90", r"Pack<\w+, 4>")]
 )
 def test_rows_are_gathered_in_vectors(monkeypatch, target, wide):
-    codes, kernel_for = [], reading.kernel_for
+    codes, kernel_for = [], _gather.kernel_for
 
     class Recorder:
         def __init__(self, *plan):
@@ -94,7 +95,7 @@ def test_rows_are_gathered_in_vectors(monkeypatch, target, wide):
             compile_for = self.kernel.over(shape).compile
             return lambda *arguments: codes.append(compile_for(*arguments, target=target).code)
 
-    monkeypatch.setattr(reading, "kernel_for", Recorder)
+    monkeypatch.setattr(_gather, "kernel_for", Recorder)
     ops.embedding(torch.zeros((5, 7), dtype=torch.int64), torch.zeros(9, 64))
     assert re.search(wide, codes[0])
     assert "masked.gather" not in codes[0]

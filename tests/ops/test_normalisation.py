@@ -145,3 +145,13 @@ def test_empty_tensors_give_empty_results(device):
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises(cb.LaunchError, match=message):
         call(np.ones((2, 3), "f4"))
+
+
+def test_softmax_converts_first(device):
+    x = np.float16([[0, 1, 2], [5, 5, -9]])
+    for given, name in ((x, "softmax"), (x.astype("i2"), "log_softmax")):
+        expected = getattr(torch, name)(torch.from_numpy(given), 1, torch.float32).numpy()
+        found = getattr(ops, name)(given, 1, cb.f32)
+        np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+    with pytest.raises(cb.LaunchError, match="must be a float type"):
+        ops.softmax(x, dtype=cb.i32)

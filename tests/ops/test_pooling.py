@@ -187,7 +187,7 @@ def test_reduce_window_takes_any_function_rank_and_padding(device, draw):
     expected = reference.reduce(boxes, tuple(axes), "f8" if result == "f4" else result)
     options = {"stride": stride, "padding": pads, "dilation": gap, "dtype": np.dtype(result)}
     found = ops.reduce_window(
-        x, function, identity, size, **options, out=draw.out(expected.shape, result)
+        function, x, identity, size, **options, out=draw.out(expected.shape, result)
     )
     assert_close(found, expected, result)
 
@@ -230,9 +230,9 @@ def test_empty_tensors():
     assert ops.max_pool2d(np.empty((0, 3, 4, 4), "f4"), 2).shape == (0, 3, 2, 2)
     assert ops.adaptive_avg_pool2d(np.ones((3, 4, 5), "f4"), (0, None)).shape == (3, 0, 5)
     assert ops.adaptive_avg_pool_backward(np.ones((1, 0), "f4"), 2).tolist() == [[0, 0]]
-    assert ops.reduce_window(np.ones(2, "f4"), add, 0, 3).shape == (0,)
-    assert ops.reduce_window(np.ones(0, "i4"), least, 9, 2, padding=1).tolist() == [9]
-    assert ops.reduce_window(np.array(3.0), add, 0, ()) == 3
+    assert ops.reduce_window(add, np.ones(2, "f4"), 0, 3).shape == (0,)
+    assert ops.reduce_window(least, np.ones(0, "i4"), 9, 2, padding=1).tolist() == [9]
+    assert ops.reduce_window(add, np.array(3.0), 0, ()) == 3
 
 
 def test_results_have_the_inputs_kind_and_order(device):
@@ -247,15 +247,15 @@ def test_results_have_the_inputs_kind_and_order(device):
 
 def test_out_may_be_the_input():
     x = np.arange(40, dtype="f4")
-    assert ops.reduce_window(x, add, 0, 2, padding=[(1, 0)], out=x) is x
+    assert ops.reduce_window(add, x, 0, 2, padding=[(1, 0)], out=x) is x
     assert x.tolist() == [0, *range(1, 79, 2)]
 
 
 def test_a_users_function_is_checked():
     with pytest.raises(cb.KernelFault, match="zero"):
-        ops.reduce_window(np.int32([1, 0]), lambda a, b: a // b, 1, 2)
+        ops.reduce_window(lambda a, b: a // b, np.int32([1, 0]), 1, 2)
     with pytest.raises(cb.CompileError, match="must be a float type"):
-        ops.reduce_window(np.int32([1, 0]), lambda a, b: a + b / 2, 0, 2)
+        ops.reduce_window(lambda a, b: a + b / 2, np.int32([1, 0]), 0, 2)
 
 
 @pytest.mark.full
@@ -272,7 +272,7 @@ def test_addresses_and_products_past_32_bits():
 @pytest.mark.full
 def test_a_window_of_more_than_2_to_the_31_elements():
     x = np.broadcast_to(np.ones(32769, "u1"), (65536, 32769))
-    assert ops.reduce_window(x, add, 0, x.shape, dtype=cb.i64).item() == 2147549184
+    assert ops.reduce_window(add, x, 0, x.shape, dtype=cb.i64).item() == 2147549184
 
 
 X = np.ones((1, 2, 4, 4), "f4")
@@ -294,11 +294,11 @@ X = np.ones((1, 2, 4, 4), "f4")
         (lambda: ops.avg_pool_backward(X, (4, 4), 2), r"ends in \(2, 2\)"),
         (lambda: ops.adaptive_avg_pool_backward(X, X.shape), "pooled axes"),
         (lambda: ops.adaptive_max_pool_backward(X, X, (4, 4)), "must be integers"),
-        (lambda: ops.reduce_window(X, add, 0, (1,) * 5), "more axes"),
-        (lambda: ops.reduce_window(X, "add", 0, 1), "must be a function"),
-        (lambda: ops.reduce_window(X, add, 0, 2, padding=(1, 1)), "'padding' must be"),
-        (lambda: ops.reduce_window(X, add, -1, 2, dtype=cb.u8), "cannot hold"),
-        (lambda: ops.reduce_window(X, add, 0, 2, dtype=cb.e2m1), "has arithmetic"),
+        (lambda: ops.reduce_window(add, X, 0, (1,) * 5), "more axes"),
+        (lambda: ops.reduce_window("add", X, 0, 1), "must be a function"),
+        (lambda: ops.reduce_window(add, X, 0, 2, padding=(1, 1)), "'padding' must be"),
+        (lambda: ops.reduce_window(add, X, -1, 2, dtype=cb.u8), "cannot hold"),
+        (lambda: ops.reduce_window(add, X, 0, 2, dtype=cb.e2m1), "has arithmetic"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):

@@ -11,10 +11,11 @@ import torch
 import cubelet as cb
 import cubins
 from cubelet import ops
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._quantisation import blocks, linear, streamed, tiled
 from cubelet.ops._quantisation.formats import FORMATS
 from cubelet.ops._quantisation.weights import Weights
-from cubelet.ops._recipes import Recipes, kernel_for
+from cubelet.ops._recipes import Recipes
 from draws import BF16, FLOATS, examples
 
 E4M3, E2M1 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float4_e2m1fn)

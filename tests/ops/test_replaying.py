@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _copies, _operands, _replaying, _teams
+from cubelet.ops import _copies, _operands, _output, _replaying, _teams
 from cubelet.runtime.tuning.regions import leaves
 
 CALLS = {
@@ -27,19 +27,52 @@ CALLS = {
     "reads back": lambda x, i: ops.nonzero(i),
     "counts": lambda x, i: ops.repeat(x, ops.max(i, axis=1), axis=0),
 }
+# These run on the default device alone. Arguments that overlap would not be replayed.
+MORE_CALLS = {
+    "convolution": lambda x, i: ops.conv1d(
+        x, x[:, :18].copy().reshape(6, 9, 3), x[0, :6].copy(), 2, 1
+    ),
+    "transposed": lambda x, i: ops.conv_transpose1d(x, x[:, :18].copy().reshape(9, 6, 3), stride=2),
+    "weights": lambda x, i: ops.conv_backward_weight(x, (9, 9, 3), x[:, 2:].copy()),
+    "batch norm": lambda x, i: (ops.batch_norm(x[1:5, :9], x[6, :9], x[7, :9], training=True), x),
+    "layer norm": lambda x, i: ops.layer_norm(x, 2100, x[0].copy(), x[1].copy()),
+    "search": lambda x, i: ops.searchsorted(np.sort(x[0]), x),
+    "top": lambda x, i: ops.topk(x, 5),
+    "coordinates": lambda x, i: ops.scatter_nd(x, i[:, :2], x[:, 0].copy()),
+    "rows": lambda x, i: ops.index_add(x, 0, i[:, 0], x, alpha=2),
+    "gather": lambda x, i: ops.gather(x, 1, i),
+    "resize": lambda x, i: ops.interpolate(x[None], 50, mode="linear"),
+    "grid": lambda x, i: ops.grid_sample(x[None, None], x[:, :20].copy().reshape(1, 9, 10, 2)),
+    "means": lambda x, i: ops.avg_pool_backward(x, 4200, 2),
+    "variance": lambda x, i: ops.var(x, axis=0),
+}
 KINDS = {"numpy": np.array, "torch": torch.tensor, "own": lambda x: cb.asarray(x, copy=True)}
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_works_on_its_own_tensors(device, draw, replays, monkeypatch, name):
-    kind = KINDS[draw.one_of(KINDS)]
+    reads = name in ("reads back", "counts")
+    check_repeats(CALLS[name], KINDS[draw.one_of(KINDS)], draw, monkeypatch, reads)
+
+
+@pytest.mark.parametrize("name", MORE_CALLS)
+def test_each_family_is_replayed(draw, replays, monkeypatch, name):
+    check_repeats(MORE_CALLS[name], np.array, draw, monkeypatch, False)
+
+
+def check_repeats(call, kind, draw, monkeypatch, reads_back):
     given = [
         (draw.values((9, 2100)), draw.random.integers(0, k + 2, (9, 2100), "i4")) for k in range(4)
     ]
-    found = [CALLS[name](kind(x), kind(i)) for x, i in given]
+    found = [call(kind(x), kind(i)) for x, i in given[:-1]]
+    last = [kind(x) for x in given[-1]]
+    with monkeypatch.context() as unplanned:
+        if not reads_back:
+            unplanned.setattr(_output.Output, "__init__", None)
+        found.append(call(*last))
     monkeypatch.setattr(_replaying, "_MOST_CALLS", 0)
     for (x, i), results in zip(given, found, strict=True):
-        expected = CALLS[name](kind(x), kind(i))
+        expected = call(kind(x), kind(i))
         assert type(results) is type(expected)
         for ours, first in zip(leaves([results]), leaves([expected]), strict=True):
             assert_array_equal(np.asarray(ours), np.asarray(first), strict=True)
@@ -56,11 +89,11 @@ def test_a_repeat_is_not_planned_and_keeps_no_tensor(replays, monkeypatch):
 
 
 def test_an_overlap_is_noticed_among_repeats(replays):
-    x = np.arange(64, dtype="i4")
+    x = np.arange(5000, dtype="i4")
     for _ in range(3):
-        ops.flip(x[:8], out=np.empty(8, "i4"))
-    ops.flip(x[:8], out=x[4:12])
-    assert x[:12].tolist() == [0, 1, 2, 3, 7, 6, 5, 4, 3, 2, 1, 0]
+        ops.flip(x[:4000], out=np.empty(4000, "i4"))
+    ops.flip(x[:4000], out=x[4:4004])
+    assert x[:4004].tolist() == [0, 1, 2, 3, *reversed(range(4000))]
 
 
 def test_equal_numbers_that_differ_are_told_apart(replays):

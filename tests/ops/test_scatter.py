@@ -2,6 +2,7 @@
 
 import array
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet.ops import scatter
-from cubelet.ops._scatter import atomics, plans, private, sorting, walk
+from cubelet.ops._scatter import atomics, call, plans, private, sorting, walk
 from draws import BF16, INTEGERS, assert_close, examples, is_float
 
 OPS = {
@@ -431,6 +432,43 @@ def test_addresses_past_32_bits(strategy):
     with cb.device("cpu"):
         scatter(x, np.array([2, 0, 2] * 20, "i1"), np.ones(60, "u1"), out=x)
     assert x.tolist() == [21, 1, 41]
+
+
+@pytest.mark.full
+@under("sorted")
+def test_keys_pass_32_bits_though_no_argument_does(strategy):
+    x, index = np.zeros((3, 900_000_000), "u1"), np.full((3, 5), 899_999_999)
+    with cb.device("cpu"):
+        scatter(x, index, np.ones((3, 5), "u1"), axis=1, out=x)
+    assert x[:, -1].tolist() == [5] * 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "rows"), [((300,), 0, False), ((90, 7), 0, True), ((3, 200, 5), 1, False)]
+)
+@pytest.mark.parametrize("op", ["add", "mul"])
+def test_few_terms_widen_only_their_own_bins(device, draw, monkeypatch, shape, axis, rows, op):
+    monkeypatch.setattr(call, "_FEW_BINS", 0)
+    sizes = [9 if k == axis else size - (not rows) for k, size in enumerate(shape)]
+    index = draw.random.choice([0, 3, shape[axis] - 1], (9, 1) if rows else sizes).astype("i2")
+    index, x = np.broadcast_to(index, sizes), draw.random.integers(200, 256, shape).astype(BF16)
+    src = draw.random.choice([0.25, 1.5, 1], sizes).astype(BF16)
+    expected = oracle(x.astype("f4"), index, src.astype("f4"), axis, OPS[op]).astype(BF16)
+    assert_array_equal(scatter(x, index, src, axis, op), expected, strict=True)
+    with pytest.raises(cb.KernelFault, match=f"index -1 is out of range for axis {axis}"):
+        scatter(x, np.where(index == 3, -1, index), src, axis, op)
+
+
+def test_one_row_is_added_to_a_narrow_table_without_a_copy_of_it():
+    table, index, row = np.ones((8192, 256), BF16), np.array([5, 5]), np.ones((2, 256), BF16)
+    cb.ops.index_add(table, 0, index, row, alpha=2, out=table)
+    tracemalloc.start()
+    try:
+        cb.ops.index_add(table, 0, index, row, alpha=2, out=table)
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    assert (table[5] == 9).all() and (table != 1).sum() == 256
 
 
 @pytest.mark.parametrize(

@@ -298,7 +298,7 @@ def test_an_unchecked_kernel_has_no_faults():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.usefixtures("compiled")
-@pytest.mark.sampled
+@pytest.mark.full
 def test_many_launches_leave_memory_flat(device, python):
     # The validation layer keeps records of its own. NVIDIA's driver takes its last arena, of 16 MB,
     # after about 25,000 launches.

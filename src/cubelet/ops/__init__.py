@@ -6,11 +6,11 @@ from cubelet.ops._convolution import (
     conv1d,
     conv2d,
     conv3d,
-    conv_input_gradient,
+    conv_backward_input,
+    conv_backward_weight,
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
-    conv_weight_gradient,
 )
 from cubelet.ops._elementwise import astype, map, where
 from cubelet.ops._fft import fft, ifft, irfft, rfft
@@ -141,11 +141,11 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
-    "conv_input_gradient",
+    "conv_backward_input",
+    "conv_backward_weight",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
-    "conv_weight_gradient",
     "cummax",
     "cummin",
     "cumulative_prod",

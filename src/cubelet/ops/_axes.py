@@ -34,6 +34,14 @@ def require_integers(values: Dynamic, name: str, least: int | None = None) -> Sh
     return tuple(require_integer(each, name, least) for each in (values if several else [values]))
 
 
+def per_axis(values: Dynamic, name: str, rank: int, least: int) -> Shape:
+    """A window's option. One integer stands for the same on each axis."""
+    found = require_integers(values, name, least)
+    if len(found) not in (1, rank):
+        raise LaunchError(f"'{name}' must be one integer or {rank}, not {values!r}")
+    return found * rank if len(found) == 1 else found
+
+
 def require_axis(axis: Dynamic, shape: Shape, name: str = "axis") -> int:
     """The axis as a position from the front."""
     position = require_integer(axis, name)
@@ -77,6 +85,13 @@ def merged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shap
             sizes.append(size)
             steps.append(step)
     return tuple(sizes), [tuple(step[k] for step in steps) for k in range(len(strides))]
+
+
+@functools.lru_cache(maxsize=1024)
+def stretch(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The offset of a tensor's lowest element, and how far above that its highest is."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches))
 
 
 def by_stride(axes: Sequence[int], strides: Shape) -> list[int]:

@@ -16,10 +16,18 @@ from cubelet.ops._axes import broadcast_shape
 from cubelet.ops._copies import copy_into
 from cubelet.ops._inference import result_types
 from cubelet.ops._map import map_into
-from cubelet.ops._numbers import common_type, is_number, numeric, require_dtype, scalar
+from cubelet.ops._numbers import (
+    common_type,
+    is_number,
+    numeric,
+    position_type,
+    require_dtype,
+    scalar,
+)
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, outputs
 from cubelet.ops._replaying import operation
+from cubelet.runtime.placement import place
 
 
 @func
@@ -38,6 +46,15 @@ def _one_each(given: Dynamic, count: int, several: bool, name: str) -> Sequence[
         returned = f"a tuple of {count}" if several else "one number"
         raise LaunchError(f"'{name}' has {len(given)} items, but the function returns {returned}")
     return given
+
+
+def _fixed_width(number: int, tensors: Sequence[Operand]) -> Dynamic:
+    """A kernel would take a Python int as a `cb.index`, whose width depends on the sizes."""
+    own = [dtypes.widened(x.dtype) for x in tensors if x.dtype.is_integer]
+    for dtype in (*sorted(own, key=lambda x: -x.itemsize)[:1], dtypes.i32, dtypes.i64, dtypes.u64):
+        if dtypes.holds(dtype, number):
+            return dtype(number)
+    raise LaunchError(f"{number} is an operand that no integer type holds")
 
 
 @operation
@@ -59,9 +76,12 @@ def map(
     tensors = [x for x in sources if isinstance(x, Operand)]
     if not tensors:
         raise LaunchError("'map' needs at least one tensor")
+    sources = [_fixed_width(x, tensors) if type(x) is int else x for x in sources]
     examples = [x.dtype.dtype.type(0) if isinstance(x, Operand) else x for x in sources]
     widest = next((x for x in tensors if x.dtype is dtypes.f64), tensors[0])
     returned, several = result_types(function, widest, *examples)
+    positions = position_type(place([widest.whole]))
+    returned = tuple(positions if own is dtypes.index else own for own in returned)
     specs = _one_each(dtype, len(returned), several, "dtype")
     types = []
     for own, spec, given in zip(
@@ -81,9 +101,15 @@ def map(
 
 
 @operation
-def astype(x: Dynamic, dtype: Dynamic, /, *, copy: bool = True, out: Dynamic = None) -> Dynamic:
+def astype(
+    x: Dynamic, dtype: Dynamic, /, *, copy: bool = True, device: Dynamic = None, out: Dynamic = None
+) -> Dynamic:
     """`cb.cast` of each element. Without `copy`, a tensor that has the type is returned itself."""
     source, kind = numeric(x, "x"), require_dtype(dtype)
+    if device is not None and device != getattr(x, "device", None):
+        raise LaunchError(
+            f"'device' is {device!r}, which is not `x.device`", "move 'x' there first"
+        )
     if not copy and out is None and kind is source.dtype:
         return x
     result = Output(out, source.shape, kind, [source], in_place=True)

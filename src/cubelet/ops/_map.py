@@ -12,9 +12,9 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.positions import ABSOLUTE_POS, coords
 from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned
-from cubelet.ops._recipes import kernel_for
 from cubelet.std.division import FastDivmod
 
 # A register or a thread stays within a row, so shorter rows than this are run as one.

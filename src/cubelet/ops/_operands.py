@@ -126,6 +126,11 @@ class Operand:
         kept = (stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return self.strided(shape, (*[0] * added, *kept))
 
+    def flattest(self) -> Operand:
+        """The same elements in the same order, with the fewest axes: each costs a division."""
+        sizes, (strides,) = merged(self.shape, [self.strides])
+        return self.strided(sizes or (1,), strides or (1,))
+
     def view(self, shape: Sequence[int]) -> Operand | None:
         """The same elements in row-major order with another shape, if strides can say that."""
         assert math.prod(shape) == self.size

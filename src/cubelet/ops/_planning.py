@@ -10,6 +10,8 @@ from cubelet.devices.device import Device
 
 T = TypeVar("T", bound=Hashable)
 
+# The widest access of a GPU's unit, and so the alignment that a plan may depend on.
+VECTOR_BYTES = 16
 # Assumed of a GPU whose driver does not say.
 _PROCESSORS = 64
 

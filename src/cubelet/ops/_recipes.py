@@ -5,51 +5,19 @@ A recipe may rely on dtypes, shapes, strides, alignment and devices. Launches ch
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, ParamSpec, TypeVar
+from typing import Generic, TypeVar
 
-from cubelet.errors import Error, hide_frames
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.runtime import dynamo
-from cubelet.runtime.kernel import Kernel, kernel
 from cubelet.runtime.launcher import default_state
 from cubelet.runtime.tensors import as_tensor
-from cubelet.runtime.tracebacks import entry_point
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_RECIPES = 1024
-_MOST_KERNELS = 4096
-_ALIGNMENT = 16
-
-
-def quick_entry_point(function: Callable[P, R]) -> Callable[P, R]:
-    """An `entry_point` that keeps `torch.compile` out only while that is tracing."""
-    careful = entry_point(function)
-
-    @functools.wraps(function)
-    def entered(*arguments: P.args, **keywords: P.kwargs) -> R:
-        if dynamo.MODULE in sys.modules and dynamo.tracing():
-            return careful(*arguments, **keywords)
-        try:
-            return function(*arguments, **keywords)
-        except Error as error:
-            hide_frames(error)
-            raise
-
-    return entered
-
-
-@functools.lru_cache(maxsize=_MOST_KERNELS)
-def kernel_for(function: Callable[..., None], plan: Hashable, fast_math: bool = False) -> Kernel:
-    """Each plan has a kernel of its own, so that a launch need not try the others' launchers.
-
-    It is not checked: it guards its own edges, and the `check` device is the proof of that.
-    """
-    return kernel(function, checked=False, fast_math=fast_math)
 
 
 class Recipes(Generic[R]):
@@ -73,7 +41,7 @@ class Recipes(Generic[R]):
             if not quick and x is not None and (found := as_tensor(x, "a tensor")):
                 address = found.address
                 facts += found.dtype, found.shape, found.strides, found.device
-            facts.append(None if x is None else address % _ALIGNMENT)
+            facts.append(None if x is None else address % VECTOR_BYTES)
             addresses.append(address)
         if (known := self._known.get(key := tuple(facts))) is None:
             if len(self._known) >= _MOST_RECIPES:

@@ -18,7 +18,8 @@ from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._recipes import quick_entry_point
+from cubelet.ops._launching import quick_entry_point
+from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._results import require_tensor
 from cubelet.ops._tapes import Step, Tape
 from cubelet.runtime import observers
@@ -31,12 +32,11 @@ R = TypeVar("R")
 Clash = tuple[int, int, int, int]
 
 _MOST_CALLS, _MOST_TENSORS = 256, 12
-_ALIGNMENT = 16
 _PLAIN = frozenset({type(None), bool, int, str, DType, type})
 
 
 class _Unusual(Exception):
-    """An argument has no outline."""
+    """An argument has no outline, or there are too many."""
 
 
 class _Outline:
@@ -71,10 +71,12 @@ class _Outline:
             return str(value)
         else:
             raise _Unusual
+        if len(self.tensors) == _MOST_TENSORS:
+            raise _Unusual
         twin = next((k for k, other in enumerate(self.tensors) if other is value), None)
         self.tensors.append(value)
         self.addresses.append(address)
-        return facts, address % _ALIGNMENT, twin
+        return facts, address % VECTOR_BYTES, twin
 
     def clashes(self) -> list[Clash]:
         found = [require_tensor(value, "a tensor") for value in self.tensors]
@@ -112,7 +114,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
             return found[0](outline.tensors)
         first = key not in seen
         seen.add(key)
-        if first or key in known or observers.active or len(outline.tensors) > _MOST_TENSORS:
+        if first or key in known or observers.active:
             return function(*arguments, **keywords)
         with (tape := Tape(outline.tensors)).running():
             result = function(*arguments, **keywords)

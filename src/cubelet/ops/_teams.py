@@ -27,9 +27,9 @@ from cubelet.lang.values.planes import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
+from cubelet.ops._planning import VECTOR_BYTES, interned, processors
 from cubelet.runtime.kernel import Launch
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
@@ -37,7 +37,6 @@ from cubelet.std.division import FastDivmod
 State = tuple[Dynamic, ...]
 Combine = Callable[[State, State], State]
 
-_VECTOR_BYTES = 16
 _CUBE_UNITS, _MOST_PLANES = 256, 32
 # Fewer lines than this side by side would leave most of a plane idle.
 _NARROW = 8
@@ -138,12 +137,18 @@ class Team:
         """All the members' states as one, on every member."""
         if self.scope is Scope.UNIT:
             return state
-        for level in unroll(range(positions.PLANE_DIM.bit_length() - 1)):
-            state = combine(state, tuple(plane_shuffle_xor(v, 1 << level) for v in state))
+        state = across_plane(state, combine)
         if self.scope is Scope.PLANE:
             return state
         joined: State = tree(of_each_plane(state), combine)
         return joined
+
+
+@func
+def across_plane(state: State, combine: Combine) -> State:
+    for level in unroll(range(positions.PLANE_DIM.bit_length() - 1)):
+        state = combine(state, tuple(plane_shuffle_xor(v, 1 << level) for v in state))
+    return state
 
 
 @func
@@ -208,7 +213,7 @@ def reducing_team(x: Operand, kept: int, device: Device) -> Team:
 
 def run_length(x: Operand, device: Device) -> int:
     """How many neighbours along the last axis one unit should take, so as to load 16 bytes."""
-    run = min(_VECTOR_BYTES // x.dtype.itemsize, 8)
+    run = min(VECTOR_BYTES // x.dtype.itemsize, 8)
     aligned = x.strides[-1] == 1 and not any(stride % run for stride in x.strides[:-1])
     return run if aligned and not device.is_simd else 1
 

@@ -19,8 +19,8 @@ from cubelet.lang.values.planes import plane_shuffle_xor, sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS
 from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import by_stride, divisors, merged, unravel
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._recipes import kernel_for
 from cubelet.runtime.placement import place
 from cubelet.std.division import FastDivmod
 

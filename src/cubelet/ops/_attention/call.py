@@ -15,8 +15,9 @@ from cubelet.lang.trace import Dynamic
 from cubelet.ops._attention import decoding, online, plans, units
 from cubelet.ops._attention.plans import Schedule
 from cubelet.ops._attention.problem import Problem
+from cubelet.ops._launching import kernel_for, quick_entry_point
 from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
-from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
+from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import (
     as_kind_of,
     copy,

@@ -16,7 +16,7 @@ from cubelet.lang.values.planes import plane_elect
 from cubelet.lang.values.positions import CUBE_POS, PLANE_POS, coords
 from cubelet.ops._attention.plans import Plan
 from cubelet.ops._attention.problem import Problem
-from cubelet.ops._windows import ceil_div, unravel, window
+from cubelet.ops._batches import ceil_div, unravel, window
 from cubelet.runtime.kernel import kernel
 from cubelet.std.maths import exp
 

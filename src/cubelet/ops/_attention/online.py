@@ -12,7 +12,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import CUBE_POS
 from cubelet.ops._attention.plans import Plan
 from cubelet.ops._attention.problem import Problem
-from cubelet.ops._windows import ceil_div, rolling, unravel, window
+from cubelet.ops._batches import ceil_div, rolling, unravel, window
 from cubelet.std.matrices.groups import roles
 from cubelet.std.matrices.pipelines import pipeline
 

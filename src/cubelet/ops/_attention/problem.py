@@ -8,7 +8,7 @@ from cubelet import tile
 from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._windows import broadcast
+from cubelet.ops._batches import broadcast
 
 
 class Problem(NamedTuple):

@@ -16,7 +16,7 @@ from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import local
 from cubelet.ops._attention.plans import SIDE, Plan
 from cubelet.ops._attention.problem import Problem
-from cubelet.ops._windows import ceil_div, unravel, window
+from cubelet.ops._batches import ceil_div, unravel, window
 
 
 @func

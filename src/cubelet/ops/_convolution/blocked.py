@@ -21,8 +21,8 @@ from cubelet.ops._convolution import implicit
 from cubelet.ops._convolution.correlation import Correlation
 from cubelet.ops._convolution.implicit import Product, Statement, Task
 from cubelet.ops._convolution.views import Place, Side, View
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 from cubelet.std.matrices.tiles import shared_tile

@@ -89,7 +89,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convoluti
 
 
 @operation
-def conv_input_gradient(
+def conv_backward_input(
     input_size: Sequence[int],
     weight: Dynamic,
     grad_output: Dynamic,
@@ -110,7 +110,7 @@ def conv_input_gradient(
 
 
 @operation
-def conv_weight_gradient(
+def conv_backward_weight(
     input: Dynamic,
     weight_size: Sequence[int],
     grad_output: Dynamic,

@@ -27,12 +27,12 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._batches import ceil_div
 from cubelet.ops._convolution.correlation import Correlation, Slide, is_channels_last
 from cubelet.ops._copies import contiguous, reshaped
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._matmul.tasks import Epilogue, add_parts
 from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._windows import ceil_div
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 

@@ -26,11 +26,11 @@ from cubelet.ops._convolution.correlation import Correlation
 from cubelet.ops._convolution.implicit import Product, Statement, Task
 from cubelet.ops._convolution.views import Place, View
 from cubelet.ops._copies import contiguous
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._matmul.partitioned import add_products, own_tiles, zero_sums
 from cubelet.ops._matmul.plans import Plan, Schedule, Share
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
 from cubelet.runtime.shapes import Planes
 from cubelet.std.matrices.tiles import shared_tile
 

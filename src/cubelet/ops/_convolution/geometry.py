@@ -7,19 +7,14 @@ from dataclasses import dataclass
 
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, require_integer, require_integers
+from cubelet.ops._axes import Shape, per_axis, require_integer
 from cubelet.ops._convolution.correlation import Slide
 
-_MOST = 1 << 31
 
-
-def per_axis(value: Dynamic, name: str, rank: int, least: int) -> Shape:
-    values = require_integers(value, name, least)
-    if len(values) not in (1, rank):
-        raise LaunchError(f"'{name}' must be one integer or one for each of {rank} axes: {value!r}")
-    if max(values) >= _MOST:
+def _option(value: Dynamic, name: str, rank: int, least: int) -> Shape:
+    if max(values := per_axis(value, name, rank, least)) >= 1 << 31:
         raise LaunchError(f"'{name}' must be less than 2**31, not {value!r}")
-    return values * (rank // len(values))
+    return values
 
 
 @dataclass(frozen=True)
@@ -45,11 +40,11 @@ class Geometry:
             )
         if weight[0] % count:
             raise LaunchError(f"{count} groups do not divide axis 0 of a weight of shape {weight}")
-        strides = per_axis(stride, "stride", rank, 1)
-        dilations = per_axis(dilation, "dilation", rank, 1)
+        strides = _option(stride, "stride", rank, 1)
+        dilations = _option(dilation, "dilation", rank, 1)
         reach = tuple((taps - 1) * step for taps, step in zip(weight[2:], dilations, strict=True))
         if not isinstance(padding, str):
-            zeros = tuple(2 * each for each in per_axis(padding, "padding", rank, 0))
+            zeros = tuple(2 * each for each in _option(padding, "padding", rank, 0))
         elif padding not in ("same", "valid"):
             raise LaunchError(f"'padding' must be integers, 'same' or 'valid', not {padding!r}")
         elif padding == "same" and max(strides) > 1:
@@ -85,7 +80,7 @@ class Geometry:
 
     def transposed_shape(self, shape: Shape, output_padding: Dynamic) -> Shape:
         batch, pixels = self._split(shape, self.weight[0])
-        extra = per_axis(output_padding, "output_padding", len(pixels), 0)
+        extra = _option(output_padding, "output_padding", len(pixels), 0)
         if any(map(operator.ge, extra, map(max, self.strides, self.dilations))):
             raise LaunchError(
                 f"'output_padding' must be less than the stride or the dilation, not {extra}"

@@ -13,12 +13,12 @@ from typing import NamedTuple, TypeVar
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._batches import ceil_div
 from cubelet.ops._convolution.correlation import Correlation, is_channels_last
 from cubelet.ops._convolution.views import View, side, view
 from cubelet.ops._copies import contiguous
 from cubelet.ops._matmul.tasks import Epilogue, add_parts
 from cubelet.ops._operands import Operand
-from cubelet.ops._windows import ceil_div
 
 T = TypeVar("T")
 

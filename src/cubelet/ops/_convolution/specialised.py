@@ -20,13 +20,13 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import CUBE_COUNT, CUBE_POS
 from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._batches import ceil_div, rolling
 from cubelet.ops._convolution.correlation import Correlation, Slide, split_groups
 from cubelet.ops._copies import contiguous, copy_into, reshaped
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
 from cubelet.ops._packing import contiguous_axis
 from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._windows import ceil_div, rolling
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 from cubelet.std.matrices.groups import roles
@@ -86,9 +86,7 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
     taps, filters, channels = work.w.shape[1:]
     patches, weights = rolling(work.x, (_ROWS, _DEPTH)), rolling(work.w, (plan.columns, _DEPTH))
     sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, _DEPTH)
-    pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=_STRIPS * _PLANES)
-    # A slot is free when both roles have released it, but a pipeline expects its readers in one.
-    shared_pipe = dataclasses.replace(pipe, _consumers=_PLANES)
+    pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=(_PLANES,) * _STRIPS)
 
     def produce() -> None:
         step = 0
@@ -107,9 +105,9 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
         for number in range(CUBE_POS, work.task_count, CUBE_COUNT):
             sums = tile.Fragment.full((_ROWS, plan.columns), 0, f32, "group")
             for step in range(done, done + taps * chunks):
-                right, *lefts = map(tile.Shared, shared_pipe.wait(step))
+                right, *lefts = map(tile.Shared, pipe.wait(step))
                 sums = tile.mma(lefts[strip], right.T, sums)
-                shared_pipe.release(step)
+                pipe.release(step)
             done += taps * chunks
             group, pair, column = unravel(number, work.tasks)
             finish(sums, group, work.pixel(pair, strip), column * plan.columns)

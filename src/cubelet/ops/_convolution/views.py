@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, divisors, merged, unravel
+from cubelet.ops._axes import Shape, divisors, merged, stretch, unravel
 from cubelet.ops._operands import Operand
 from cubelet.std.division import FastDivmod
 
@@ -99,9 +99,8 @@ class View(NamedTuple):
 
 def view(x: Operand, group_step: int, rows: Side, columns: Side, origin: Shape = ()) -> View:
     """With an `origin`, `x` is an image with a batch, and the view starts at that position."""
-    reaches = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
-    first = -sum(min(reach, 0) for reach in reaches)
-    memory = x.strided((sum(map(abs, reaches)) + 1,), (1,), -first).value
+    lowest, reach = stretch(x.shape, x.strides)
+    first, memory = -lowest, x.strided((reach + 1,), (1,), lowest).value
     start = first + sum(at * stride for at, stride in zip(origin, x.strides[1:], strict=False))
     if not rows.moves:
         return View(memory, start, start, group_step, (), (), rows, columns)

@@ -13,9 +13,9 @@ from cubelet.ops._fft import passes, views
 from cubelet.ops._fft.launches import Signal
 from cubelet.ops._fft.memory import Form
 from cubelet.ops._fft.tables import Home
+from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, outputs
-from cubelet.ops._recipes import quick_entry_point
 from cubelet.runtime.placement import place
 
 # The power of the length that a forward transform is divided by. An inverse has the rest.

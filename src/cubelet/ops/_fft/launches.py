@@ -10,15 +10,15 @@ from typing import NamedTuple
 from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, by_stride, divisors, merged
+from cubelet.ops._axes import Shape, by_stride, divisors, merged, stretch
 from cubelet.ops._fft import kernels, plans, tables
 from cubelet.ops._fft.butterflies import Circle
 from cubelet.ops._fft.memory import End, Form, Linear, Part, Step, Tensors
 from cubelet.ops._fft.plans import NEIGHBOURS
 from cubelet.ops._fft.tables import Home
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned, processors
-from cubelet.ops._recipes import kernel_for
 from cubelet.runtime.kernel import Launch
 
 # A cube takes its lines from an axis of fewer than this only if no other has more.
@@ -36,13 +36,6 @@ class _Outline(NamedTuple):
     form: Form
     sign: int
     scale: float
-
-
-@functools.lru_cache(maxsize=1024)
-def _stretch(shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The offset of a tensor's lowest element, and how far above that its highest is."""
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches))
 
 
 @dataclass(frozen=True)
@@ -77,7 +70,7 @@ class Signal:
         paired, memories = self._is_paired(), []
         parts = self.parts[:1] if paired else self.parts
         for x in parts:
-            below, span = _stretch(x.shape, x.strides)
+            below, span = stretch(x.shape, x.strides)
             memories.append(x.strided([span + 1 + paired], [1], below).value)
         layout = tuple(x.shape for x in parts), tuple(x.strides for x in parts), paired
         outline = _Outline(*layout, self.length, self.form, self.sign, self.scale)
@@ -135,7 +128,7 @@ class _Pass:
         for k, (shape, strides) in enumerate(zip(outline.shapes, outline.strides, strict=True)):
             *outer, inner = (axis.strides[end][k] // unit for axis in self.axes)
             steps = self._step(inner, not along), self._step(strides[-1] // unit, True)
-            origin = -_stretch(shape, strides)[0] // unit
+            origin = -stretch(shape, strides)[0] // unit
             parts.append(Part(Linear(origin, tuple(outer), *steps), shape[-1]))
         *outer, inner = (axis.terms[end] for axis in self.axes)
         steps = self._step(inner, not along), self._step(self.own.terms[end], along)

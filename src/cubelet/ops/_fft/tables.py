@@ -15,8 +15,8 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import vector, where
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.ops._fft.butterflies import Circle
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._recipes import kernel_for
 from cubelet.runtime import observers, supervision
 from cubelet.runtime.tensors import is_cupy, is_torch
 

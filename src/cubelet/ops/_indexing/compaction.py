@@ -14,11 +14,11 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.planes import plane_exclusive_sum, plane_sum
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
-from cubelet.ops._axes import divisors, merged, unravel
+from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import processors
-from cubelet.ops._recipes import kernel_for
+from cubelet.ops._planning import VECTOR_BYTES, processors
 from cubelet.ops._scan.call import sums_into
 from cubelet.std.division import FastDivmod
 
@@ -26,7 +26,6 @@ from cubelet.std.division import FastDivmod
 _BLOCK = 1024
 _MOST_BLOCKS = 48
 _CUBES_PER_PROCESSOR = 64
-_VECTOR_BYTES = 16
 _LOADS_IN_FLIGHT = 8
 
 Sizes = tuple[FastDivmod | None, ...]
@@ -96,8 +95,7 @@ def _pack_together(
 
 
 def _flattest(x: Operand) -> tuple[Dynamic, Sizes]:
-    sizes, (strides,) = merged(x.shape, [x.strides])
-    return x.strided(sizes or (1,), strides or (1,)).value, divisors(sizes or (1,))
+    return (flat := x.flattest()).value, divisors(flat.shape)
 
 
 class Compaction:
@@ -113,7 +111,7 @@ class Compaction:
         ends = like.new((self._cubes,), count_type(mask.size))
         value, sizes = _flattest(mask)
         self._kind, self._arguments = (mask.dtype, len(sizes)), (value, sizes, ends.value, blocks)
-        run = 1 if device.is_simd or len(sizes) > 1 else _VECTOR_BYTES // mask.dtype.itemsize
+        run = 1 if device.is_simd or len(sizes) > 1 else VECTOR_BYTES // mask.dtype.itemsize
         launch = kernel_for(_count, self._kind)[self._cubes, device.plane_dim]
         launch(ends.value, value, sizes, blocks, run)
         sums_into(ends, ends, 0)

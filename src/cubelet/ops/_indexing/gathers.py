@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape, broadcast_shape, require_axis
-from cubelet.ops._indexing.reading import gather_into
+from cubelet.ops._gather import gather_into
+from cubelet.ops._indices import index_operand
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._replaying import operation
 from cubelet.ops._scatter.call import require_within
-from cubelet.ops._scatter.indices import index_operand
 
 
 def _taken_shape(x: Operand, axis: int, count: int, index: Shape) -> Shape:
@@ -96,7 +96,7 @@ def take_along_axis(
 
 
 @operation
-def gather(x: Dynamic, axis: int, index: Dynamic, *, out: Dynamic = None) -> Dynamic:
+def gather(x: Dynamic, /, axis: int, index: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """Element `p` is `x` at `p` with its `axis` coordinate replaced by `index[p]`.
 
     The result has the shape of `index`, which along the other axes is at most that of `x`.
@@ -110,7 +110,7 @@ def gather(x: Dynamic, axis: int, index: Dynamic, *, out: Dynamic = None) -> Dyn
 
 
 @operation
-def embedding(indices: Dynamic, weight: Dynamic, *, out: Dynamic = None) -> Dynamic:
+def embedding(indices: Dynamic, /, weight: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """The rows of the matrix `weight` at `indices`, along a new last axis."""
     index, table = index_operand(indices, "indices"), operand(weight, "weight")
     if table.ndim != 2:
@@ -120,7 +120,7 @@ def embedding(indices: Dynamic, weight: Dynamic, *, out: Dynamic = None) -> Dyna
 
 
 @operation
-def gather_nd(x: Dynamic, indices: Dynamic, *, out: Dynamic = None) -> Dynamic:
+def gather_nd(x: Dynamic, /, indices: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """`result[p] = x[tuple(indices[p])]`, which is a slice if `x` has further axes."""
     source, index = operand(x, "x"), index_operand(indices, "indices")
     parts = coordinates(index, source)

@@ -35,7 +35,7 @@ def _filled(value: Dynamic, flag: Dynamic, filler: Dynamic) -> Dynamic:
 
 
 @operation
-def masked_fill(x: Dynamic, mask: Dynamic, value: Dynamic, *, out: Dynamic = None) -> Dynamic:
+def masked_fill(x: Dynamic, /, mask: Dynamic, value: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """`value` where `mask` is true, and `x` elsewhere. The two broadcast.
 
     `value` is a number, or a tensor with no axes.
@@ -55,7 +55,7 @@ def masked_fill(x: Dynamic, mask: Dynamic, value: Dynamic, *, out: Dynamic = Non
 
 
 @operation
-def masked_select(x: Dynamic, mask: Dynamic, *, out: Dynamic = None) -> Dynamic:
+def masked_select(x: Dynamic, /, mask: Dynamic, *, out: Dynamic = None) -> Dynamic:
     """The elements of `x` where `mask` is true, in row-major order. The two broadcast.
 
     This waits for the device, to learn the result's length.

@@ -13,6 +13,7 @@ from cubelet.lang.values.arithmetic import maximum, where
 from cubelet.ops._axes import require_axis, require_integer
 from cubelet.ops._copies import copy_into, fill, reshaped
 from cubelet.ops._indexing.gathers import coordinates
+from cubelet.ops._indices import checked, empty_axis, index_operand
 from cubelet.ops._map import map_into
 from cubelet.ops._numbers import count_type, position_type, scalar
 from cubelet.ops._operands import Operand, operand
@@ -21,7 +22,6 @@ from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Fold
 from cubelet.ops._replaying import operation
 from cubelet.ops._scatter.call import finished, scatter_into, starting_from
-from cubelet.ops._scatter.indices import checked, empty_axis, index_operand
 from cubelet.ops._scatter.rules import Combine, rule_for
 from cubelet.runtime.placement import place
 
@@ -38,6 +38,7 @@ def _along(index: Operand, axis: int, like: Operand) -> Operand:
 @operation
 def index_add(
     x: Dynamic,
+    /,
     axis: int,
     index: Dynamic,
     source: Dynamic,
@@ -82,6 +83,7 @@ def _ravelled(sizes: tuple[int, ...], size: int, *indices: Dynamic) -> Dynamic:
 @operation
 def scatter_nd(
     x: Dynamic,
+    /,
     indices: Dynamic,
     src: Dynamic,
     op: str | Combine = "add",
@@ -126,6 +128,7 @@ def _largest(x: Operand) -> int:
 @operation
 def bincount(
     x: Dynamic,
+    /,
     weights: Dynamic = None,
     minlength: int = 0,
     *,

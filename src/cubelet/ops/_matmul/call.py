@@ -13,12 +13,13 @@ from cubelet.errors import CompileError, LaunchError
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._launching import kernel_for, quick_entry_point
 from cubelet.ops._matmul import partitioned, plans, thin, whole
 from cubelet.ops._matmul.plans import Plan, Problem, Schedule
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
 from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
 from cubelet.ops._planning import processors
-from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
+from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import (
     as_kind_of,
     copy,

@@ -11,9 +11,9 @@ from cubelet.lang.values.positions import (
     PLANE_DIM,
     PLANE_POS,
 )
+from cubelet.ops._batches import window
 from cubelet.ops._matmul.plans import Plan, Schedule
 from cubelet.ops._matmul.tasks import Product
-from cubelet.ops._windows import window
 from cubelet.std.matrices.pipelines import pipeline
 
 # Steps of the depth that share their addresses.

@@ -12,8 +12,8 @@ from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.positions import coords
+from cubelet.ops._batches import broadcast, ceil_div, rolling, unravel, window
 from cubelet.ops._matmul.plans import Plan
-from cubelet.ops._windows import broadcast, ceil_div, rolling, unravel, window
 from cubelet.runtime.kernel import kernel
 from cubelet.tile import Window
 

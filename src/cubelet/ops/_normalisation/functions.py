@@ -16,31 +16,41 @@ from cubelet.ops._copies import reshaped
 from cubelet.ops._map import map_into
 from cubelet.ops._normalisation.call import normalise
 from cubelet.ops._normalisation.norms import Softmax, Standard, moments, standardise
-from cubelet.ops._numbers import floating, scalar, working_type
+from cubelet.ops._numbers import floating, numeric, require_dtype, scalar, working_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output, require_apart
 from cubelet.ops._replaying import operation
 from cubelet.ops._results import require_output
+from cubelet.ops._transposing import converted
 
 
-def _softmax(x: Dynamic, axis: int, out: Dynamic, *, logarithm: bool) -> Dynamic:
-    source = floating(x, "x")
+def _softmax(x: Dynamic, axis: int, dtype: Dynamic, out: Dynamic, *, logarithm: bool) -> Dynamic:
+    source = floating(x, "x") if dtype is None else numeric(x, "x")
+    if not (kind := require_dtype(dtype, source.dtype)).is_float:
+        raise LaunchError(f"'dtype' must be a float type, not {kind}")
     along = require_axis(axis, source.shape)
-    result = Output(out, source.shape, source.dtype, [source], in_place=True)
+    result = Output(out, source.shape, kind, [source], in_place=True)
+    if kind is not source.dtype:
+        map_into(converted, result.target, source, kind)
+        source = result.target
     normalise(Softmax(logarithm), result.target, source, (along,), None, None)
     return result.finish()
 
 
 @operation
-def softmax(x: Dynamic, /, axis: int = -1, *, out: Dynamic = None) -> Dynamic:
+def softmax(
+    x: Dynamic, /, axis: int = -1, dtype: Dynamic = None, *, out: Dynamic = None
+) -> Dynamic:
     """`exp(x) / sum(exp(x))` along an axis, without overflow."""
-    return _softmax(x, axis, out, logarithm=False)
+    return _softmax(x, axis, dtype, out, logarithm=False)
 
 
 @operation
-def log_softmax(x: Dynamic, /, axis: int = -1, *, out: Dynamic = None) -> Dynamic:
+def log_softmax(
+    x: Dynamic, /, axis: int = -1, dtype: Dynamic = None, *, out: Dynamic = None
+) -> Dynamic:
     """The logarithm of `softmax`, without underflow."""
-    return _softmax(x, axis, out, logarithm=True)
+    return _softmax(x, axis, dtype, out, logarithm=True)
 
 
 def _parameters(shape: Shape, **given: Dynamic) -> list[Operand | None]:

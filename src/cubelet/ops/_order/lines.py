@@ -9,8 +9,8 @@ from cubelet.devices.device import Device
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import interned
-from cubelet.ops._recipes import kernel_for
 
 
 class Lines(NamedTuple):

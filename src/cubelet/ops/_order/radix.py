@@ -16,13 +16,13 @@ from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import shared
 from cubelet.ops._copies import copy_into
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._order import pairwise, serial, tiled
 from cubelet.ops._order.keys import Order, digit_of, order_of
 from cubelet.ops._order.lines import Lines
 from cubelet.ops._planning import processors
-from cubelet.ops._recipes import kernel_for
 from cubelet.ops._scan.call import sums_into
 from cubelet.runtime.placement import place
 

@@ -31,9 +31,10 @@ def _key(value: Dynamic, common: DType | None) -> Dynamic:
 
 
 @func
-def _search(
+def search(
     value: Dynamic, table: Tensor, sorter: Tensor | None, side: str, common: DType | None
 ) -> Dynamic:
+    """Where the value goes in a table that is not empty. Floats compare in the `common` type."""
     sought = _key(value, common)
 
     def goes_before(position: Dynamic) -> Dynamic:
@@ -115,7 +116,7 @@ def searchsorted(
     result = Output(out, values.shape, position_type(device), inputs)
     if table.size:
         common = _common(table.dtype, values.dtype, device.supports(f64))
-        map_into(_search, result.target, values, x1, sorter, side, common)
+        map_into(search, result.target, values, x1, sorter, side, common)
     else:
         fill(result.target, 0)
     return result.finish()

@@ -8,13 +8,13 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.ops._copies import contiguous, fill, reshaped
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._map import map_into
 from cubelet.ops._numbers import count_type, position_type
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
 from cubelet.ops._order.lines import Lines
 from cubelet.ops._order.radix import sort_lines
-from cubelet.ops._recipes import kernel_for
 from cubelet.ops._replaying import operation
 from cubelet.ops._results import as_kind_of
 from cubelet.ops._scan.call import sums_into

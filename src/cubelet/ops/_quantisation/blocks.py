@@ -19,12 +19,12 @@ from cubelet.lang.values.arithmetic import maximum
 from cubelet.lang.values.planes import plane_max, plane_shuffle_xor
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS, coords
 from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._map import map_into
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned
 from cubelet.ops._quantisation.formats import Format, in_words, magnitude
 from cubelet.ops._quantisation.record import Layout
-from cubelet.ops._recipes import kernel_for
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Reducer
 from cubelet.ops._teams import State, by_lines

@@ -6,6 +6,7 @@ from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import f32
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._copies import copy_into
+from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._operands import operand
 from cubelet.ops._output import Output, outputs
 from cubelet.ops._quantisation.blocks import Blocks, convert, find_scales, quantise
@@ -17,7 +18,6 @@ from cubelet.ops._quantisation.record import (
     require_quantized,
     require_type,
 )
-from cubelet.ops._recipes import quick_entry_point
 
 
 @quick_entry_point

@@ -111,7 +111,7 @@ class Format:
 
     @func
     def _float(self, word: Dynamic, at: int, half: int) -> Dynamic:
-        """As an f16, whose subnormals no device flushes. Both halves of the word share the work."""
+        """As an f16, whose cast keeps subnormals. Both halves of the word share the work."""
         signed, both = word << 16 - self.bits - at, 0x10001
         if self.small is e2m1:
             size = signed >> 3 & 0x0E00 * both

@@ -13,11 +13,12 @@ from cubelet.lang.dtypes import DType, bf16, f16, f32
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import copy_into, reshaped
+from cubelet.ops._launching import kernel_for, quick_entry_point
 from cubelet.ops._operands import operand
 from cubelet.ops._quantisation import streamed, tiled
 from cubelet.ops._quantisation.record import Layout, Quantized, require_quantized, require_type
 from cubelet.ops._quantisation.weights import Weights
-from cubelet.ops._recipes import Recipes, kernel_for, quick_entry_point
+from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import as_kind_of, empty_like, require_output
 from cubelet.runtime.kernel import Launch
 from cubelet.runtime.placement import place
@@ -30,6 +31,7 @@ _FLOATS = f32, f16, bf16
 @quick_entry_point
 def quantized_linear(
     x: Dynamic,
+    /,
     weight: Quantized,
     bias: Dynamic = None,
     *,

@@ -26,12 +26,11 @@ from cubelet.lang.values.positions import (
     UNIT_POS_PLANE,
 )
 from cubelet.lang.values.storage import shared
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._batches import unravel
+from cubelet.ops._planning import VECTOR_BYTES, interned, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
-from cubelet.ops._windows import unravel
 
-_LOAD_BYTES = 16
 _MOST_ROWS, _MOST_TURNS, _MOST_PLANES = 4, 4, 8
 # The planes that a GPU's processor holds, given this kernel's registers.
 _RESIDENT_PLANES = 16
@@ -68,7 +67,7 @@ def streaming(
         lanes = 1 if in_block % device.plane_dim else device.plane_dim
         turns, columns = math.gcd(in_block // lanes, _MOST_TURNS), 4 if rows < 3 else 2
         return interned(Streaming(format, rows, columns, 1, lanes, turns, 1))
-    run, columns = math.gcd(in_block, _LOAD_BYTES), 8 if rows < 3 else 4
+    run, columns = math.gcd(in_block, VECTOR_BYTES), 8 if rows < 3 else 4
     steps = depth // (run * format.per_byte * device.plane_dim)
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     planes = max(min(room, steps, _MOST_PLANES, device.max_cube_dim // device.plane_dim), 1)

@@ -27,18 +27,17 @@ from cubelet.lang.values.positions import (
     UNIT_POS,
     UNIT_POS_PLANE,
 )
+from cubelet.ops._batches import ceil_div, rolling
 from cubelet.ops._matmul import partitioned
 from cubelet.ops._matmul.plans import Plan, Schedule, Share
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
-from cubelet.ops._windows import ceil_div, rolling
 from cubelet.std.matrices.pipelines import pipeline
 from cubelet.std.matrices.tiles import shared_tile
 
 # The rest of shared memory is for barriers, padding, and what the compiler itself puts there.
 _USABLE_SHARE = 0.8
-_LOAD_BYTES = 16
 # The most runs that a unit loads a step early, and keeps in registers.
 _MOST_AHEAD = 4
 
@@ -112,7 +111,7 @@ def tilings(format: Format, block: int | None, dtype: DType, device: Device) -> 
         units, line = plan.planes * device.plane_dim, plan.depth // format.per_byte
         if stages > 0 and units <= device.max_cube_dim:
             plan = dataclasses.replace(plan, stages=min(stages, 3 if device.has_roles else 1))
-            run = math.gcd(in_block, _LOAD_BYTES, line, plan.rows * line // units)
+            run = math.gcd(in_block, VECTOR_BYTES, line, plan.rows * line // units)
             yield Tiling(format, decoded, plan, run, 1)
 
 

@@ -15,13 +15,13 @@ from cubelet.lang.dtypes import DType, bool_, f32, i32
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.arithmetic import vector
 from cubelet.lang.values.positions import ABSOLUTE_POS
-from cubelet.ops._axes import merged, require_integer, require_integers
+from cubelet.ops._axes import require_integer, require_integers
+from cubelet.ops._launching import kernel_for, quick_entry_point
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._random import distributions
 from cubelet.ops._random.distributions import PRECISION, require_probability, word_type
 from cubelet.ops._random.stream import BLOCK, Pair, Place, added, halves
-from cubelet.ops._recipes import kernel_for, quick_entry_point
 from cubelet.runtime import placement
 
 _INTEGERS = tuple(getattr(dtypes, f"{kind}{bits}") for kind in "iu" for bits in (8, 16, 32, 64))
@@ -190,12 +190,6 @@ def _require_64_bits(value: Dynamic, name: str, least: int) -> int:
     return number % (1 << 64)
 
 
-def _simplest(x: Operand) -> Dynamic:
-    """With the fewest axes, since each costs a division."""
-    sizes, (strides,) = merged(x.shape, [x.strides])
-    return x.strided(sizes or (1,), strides or (1,)).value
-
-
 def _draw(
     distribution: Callable[..., Dynamic],
     result: Output,
@@ -214,11 +208,11 @@ def _draw(
         kind = distribution, target.dtype, not skipped, chances and chances.dtype
         kernel_for(_fill, kind).over(-(-(skipped + target.size) // BLOCK))(
             distribution,
-            _simplest(target),
+            target.flattest().value,
             key,
             _words(block),
             skipped or None,
-            chances and _simplest(chances),
+            chances and chances.flattest().value,
             parameters,
         )
     return result.finish()

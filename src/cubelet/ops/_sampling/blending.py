@@ -12,8 +12,8 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.lang.values.positions import coords
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._recipes import kernel_for
 from cubelet.std.floats import round
 
 # Where channels are not last, a unit finds its taps once and uses them for this many.

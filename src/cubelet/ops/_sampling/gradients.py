@@ -1,4 +1,4 @@
-"""The gradients of pooling. `input_size` is the lengths of the pooled axes alone."""
+"""The gradients of pooling. `spatial_size` is the lengths of the pooled axes alone."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from cubelet.ops._sampling.sliding import slide
 from cubelet.ops._sampling.windows import Window, pooling_windows
 
 
-def _read(grad_output: Dynamic, input_size: Sizes) -> tuple[Operand, Shape]:
+def _read(grad_output: Dynamic, spatial_size: Sizes) -> tuple[Operand, Shape]:
     gradient = require_floats(operand(grad_output, "grad_output"), "grad_output")
-    lengths = require_integers(input_size, "input_size", 1)
+    lengths = require_integers(spatial_size, "spatial_size", 1)
     if not 0 < len(lengths) <= min(gradient.ndim, 3):
         raise LaunchError(
-            f"'input_size' must be the lengths of the 1 to 3 pooled axes, not {input_size!r} "
+            f"'spatial_size' must be the lengths of the 1 to 3 pooled axes, not {spatial_size!r} "
             f"for 'grad_output' of shape {gradient.shape}"
         )
     return gradient, lengths
@@ -61,7 +61,7 @@ def _to_largest(
 def max_pool_backward(
     grad_output: Dynamic,
     indices: Dynamic,
-    input_size: Sizes,
+    spatial_size: Sizes,
     kernel_size: Sizes,
     stride: Sizes | None = None,
     padding: Sizes = 0,
@@ -71,7 +71,7 @@ def max_pool_backward(
     out: Dynamic = None,
 ) -> Dynamic:
     """The gradient for the input of `max_pool1d`, `2d` or `3d`, given the indices it returned."""
-    gradient, lengths = _read(grad_output, input_size)
+    gradient, lengths = _read(grad_output, spatial_size)
     windows = pooling_windows(lengths, kernel_size, stride, padding, dilation, ceil_mode)
     return _to_largest(gradient, indices, windows, out)
 
@@ -79,7 +79,7 @@ def max_pool_backward(
 @operation
 def avg_pool_backward(
     grad_output: Dynamic,
-    input_size: Sizes,
+    spatial_size: Sizes,
     kernel_size: Sizes,
     stride: Sizes | None = None,
     padding: Sizes = 0,
@@ -90,7 +90,7 @@ def avg_pool_backward(
     out: Dynamic = None,
 ) -> Dynamic:
     """The gradient for the input of `avg_pool1d`, `2d` or `3d`."""
-    gradient, lengths = _read(grad_output, input_size)
+    gradient, lengths = _read(grad_output, spatial_size)
     windows = pooling_windows(
         lengths, kernel_size, stride, padding, 1, ceil_mode, count_include_pad
     )
@@ -100,19 +100,19 @@ def avg_pool_backward(
 
 @operation
 def adaptive_max_pool_backward(
-    grad_output: Dynamic, indices: Dynamic, input_size: Sizes, *, out: Dynamic = None
+    grad_output: Dynamic, indices: Dynamic, spatial_size: Sizes, *, out: Dynamic = None
 ) -> Dynamic:
     """The gradient for the input of adaptive max pooling, given the indices it returned."""
-    gradient, lengths = _read(grad_output, input_size)
+    gradient, lengths = _read(grad_output, spatial_size)
     windows = adaptive_windows(lengths, gradient.shape[-len(lengths) :])
     return _to_largest(gradient, indices, windows, out)
 
 
 @operation
 def adaptive_avg_pool_backward(
-    grad_output: Dynamic, input_size: Sizes, *, out: Dynamic = None
+    grad_output: Dynamic, spatial_size: Sizes, *, out: Dynamic = None
 ) -> Dynamic:
     """The gradient for the input of adaptive average pooling."""
-    gradient, lengths = _read(grad_output, input_size)
+    gradient, lengths = _read(grad_output, spatial_size)
     windows = adaptive_windows(lengths, gradient.shape[-len(lengths) :])
     return _spread(MeanGradient(zero(gradient.dtype), None), windows, [gradient], out)

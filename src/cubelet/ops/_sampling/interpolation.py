@@ -12,12 +12,12 @@ from cubelet.lang.dtypes import DType, f32, f64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
+from cubelet.ops._axes import per_axis
 from cubelet.ops._operands import operand
 from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.blending import AxisTaps, Tap, resample, weights
 from cubelet.ops._sampling.pooling import Sizes, adaptive_windows, means
 from cubelet.ops._sampling.results import outputs_like, require_floats, require_samples
-from cubelet.ops._sampling.windows import per_axis
 from cubelet.std.floats import clip, floor
 
 # How many axes each mode is for, if not for any number.

@@ -14,7 +14,6 @@ from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
-from cubelet.lang.values.planes import plane_shuffle_xor
 from cubelet.lang.values.positions import (
     CUBE_POS,
     PLANE_COUNT,
@@ -26,6 +25,7 @@ from cubelet.lang.values.positions import (
 from cubelet.ops._axes import unravel
 from cubelet.ops._sampling.reducers import Reducer, State
 from cubelet.ops._sampling.taps import Between, Sliding, Taps
+from cubelet.ops._teams import across_plane
 from cubelet.std.division import FastDivmod
 
 Position = tuple[Dynamic, ...]
@@ -121,13 +121,6 @@ def _store_part(partials: tuple[Tensor, ...], at: Position, part: Dynamic, state
         partial[(*at, part)] = value
 
 
-@func
-def _across_plane(reducer: Reducer, state: State) -> State:
-    for level in unroll(range(PLANE_DIM.bit_length() - 1)):
-        state = reducer.combine(state, tuple(plane_shuffle_xor(v, 1 << level) for v in state))
-    return state
-
-
 def by_units(
     walk: Walk, reducer: Reducer, targets: tuple[Tensor, ...], sources: tuple[Tensor, ...]
 ) -> None:
@@ -173,7 +166,7 @@ def by_planes(
         spot = unravel(task, sizes)
         at, part = (spot, None) if walk.split_axis is None else (spot[:-1], spot[-1])
         state = _Box(walk, reducer, sources, at, at, part).reduce(reducer.start())
-        state = _across_plane(reducer, state)
+        state = across_plane(state, reducer.combine)
         if UNIT_POS_PLANE == 0:
             if part is None:
                 _store(walk, reducer, targets, at, state)
@@ -194,7 +187,7 @@ def join(
         for part in range(UNIT_POS_PLANE, partials[0].shape[-1], PLANE_DIM):
             pairs = zip(partials, state, strict=True)
             state = reducer.combine(state, tuple(cast(x[(*at, part)], v.dtype) for x, v in pairs))
-        state = _across_plane(reducer, state)
+        state = across_plane(state, reducer.combine)
         if UNIT_POS_PLANE == 0:
             _store(walk, reducer, targets, at, state)
 

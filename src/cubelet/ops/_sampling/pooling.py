@@ -11,7 +11,7 @@ from cubelet.lang.dtypes import DType, bool_, widened
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import maximum
-from cubelet.ops._axes import Shape, require_integer
+from cubelet.ops._axes import Shape, per_axis, require_integer
 from cubelet.ops._copies import fill
 from cubelet.ops._numbers import position_type, require_dtype, scalar, working_type
 from cubelet.ops._operands import Operand, operand
@@ -19,7 +19,8 @@ from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.reducers import Folded, Largest, Mean, Reducer
 from cubelet.ops._sampling.results import FLOATS, outputs_like, require_floats, require_samples
 from cubelet.ops._sampling.sliding import slide
-from cubelet.ops._sampling.windows import Window, adaptive, per_axis, pooling_windows, regular
+from cubelet.ops._sampling.windows import Window, adaptive, pooling_windows, regular
+from cubelet.ops._tuples import Extremes
 from cubelet.runtime.placement import place
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -33,7 +34,8 @@ def _pool(
     if not x.size:
         fill(results[0].target, reducer.identity)
     slide(results[0].device, reducer, windows, x, [each.target for each in results])
-    return results[0].finish() if len(results) == 1 else tuple(each.finish() for each in results)
+    found = [each.finish() for each in results]
+    return found[0] if len(found) == 1 else Extremes(*found)
 
 
 def _require_arithmetic(dtype: DType) -> DType:
@@ -44,9 +46,9 @@ def _require_arithmetic(dtype: DType) -> DType:
 
 @operation
 def reduce_window(
+    function: Callable[..., Dynamic],
     x: Dynamic,
     /,
-    function: Callable[..., Dynamic],
     identity: float,
     window: Sizes,
     *,

@@ -12,8 +12,8 @@ from cubelet.devices.device import Device
 from cubelet.lang.dtypes import find_dtype, i32, i64
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape, by_stride, divisors
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._recipes import kernel_for
 from cubelet.ops._sampling import kernels
 from cubelet.ops._sampling.reducers import Largest, LargestGradient, Reducer
 from cubelet.ops._sampling.taps import Sliding

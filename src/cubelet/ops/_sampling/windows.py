@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, require_integers
+from cubelet.ops._axes import Shape, per_axis
 from cubelet.ops._sampling.taps import Between, Covering, Sliding, Taps
 from cubelet.std.division import FastDivmod
 
@@ -135,14 +135,6 @@ def regular(
     return Regular(
         length, windows, size, stride if windows > 1 else 1, dilation if size > 1 else 1, before
     )
-
-
-def per_axis(values: Dynamic, name: str, rank: int, least: int) -> Shape:
-    """One integer stands for the same on each axis."""
-    found = require_integers(values, name, least)
-    if len(found) not in (1, rank):
-        raise LaunchError(f"'{name}' must be one integer or {rank}, not {values!r}")
-    return found * rank if len(found) == 1 else found
 
 
 def pooling_windows(

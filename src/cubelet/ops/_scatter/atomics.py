@@ -27,9 +27,9 @@ from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._indices import checked
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import processors
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._scatter.indices import checked
 from cubelet.ops._scatter.problem import MOST_STEPS, Problem
 from cubelet.ops._scatter.rules import Rule
 from cubelet.runtime.kernel import kernel

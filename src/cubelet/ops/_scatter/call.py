@@ -7,14 +7,18 @@ from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import require_axis
 from cubelet.ops._copies import copy_into
+from cubelet.ops._indices import empty_axis, index_operand
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._replaying import operation
 from cubelet.ops._results import overlap
 from cubelet.ops._scatter import plans
-from cubelet.ops._scatter.indices import empty_axis, index_operand
 from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.rules import Combine, Rule, rule_for
+from cubelet.ops._scatter.slots import through_slots
+
+# Narrow floats are summed in a wide copy of the whole target, unless it is larger than these.
+_FEW_BINS, _BINS_A_TERM = 1 << 18, 8
 
 
 @operation
@@ -46,8 +50,8 @@ def scatter(
     require_within(indices, base, "x", axis)
     rule = rule_for(op, base.dtype, values.dtype)
     output = Output(out, base.shape, base.dtype, [base, indices, values], in_place=True)
-    work = starting_from(base, output, rule, indices, values)
     values = values.strided(indices.shape, values.strides)
+    work = starting_from(base, output, rule, indices, values)
     scatter_into(work, indices, values, axis, rule, output.device, deterministic)
     return finished(work, output)
 
@@ -61,11 +65,12 @@ def require_within(index: Operand, other: Operand, name: str, free_axis: int | N
             )
 
 
-def starting_from(x: Operand, output: Output, rule: Rule, *inputs: Operand) -> Operand:
-    """What to scatter into, holding the elements of `x`. It overlaps none of the other inputs."""
-    target = output.target
-    if rule.target_type is not x.dtype or any(overlap(target.whole, y.whole) for y in inputs):
-        return copy_into(target.new(x.shape, rule.target_type), x)
+def starting_from(x: Operand, output: Output, rule: Rule, index: Operand, src: Operand) -> Operand:
+    """What to scatter into, holding the elements of `x`. It overlaps neither other input."""
+    target, few_terms = output.target, x.size > max(_BINS_A_TERM * src.size, _FEW_BINS)
+    dtype = x.dtype if few_terms else rule.target_type
+    if dtype is not x.dtype or any(overlap(target.whole, y.whole) for y in (index, src)):
+        return copy_into(target.new(x.shape, dtype), x)
     return target if overlap(target.whole, x.whole) else copy_into(target, x)
 
 
@@ -91,4 +96,7 @@ def scatter_into(
     if not target.shape[axis]:
         raise empty_axis(axis)
     problem = Problem(target, index, src, axis, rule, scale, device, axis)
-    plans.choose(problem, deterministic)(problem)
+    if target.dtype is rule.target_type:
+        plans.choose(problem, deterministic)(problem)
+    else:
+        through_slots(problem, deterministic)

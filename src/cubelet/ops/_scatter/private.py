@@ -17,10 +17,10 @@ from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.positions import ABSOLUTE_POS, CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._copies import fill
+from cubelet.ops._indices import checked, is_inside
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._map import map_into
 from cubelet.ops._planning import processors
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._scatter.indices import checked, is_inside
 from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.rules import Rule
 from cubelet.runtime.dlpack import packed

@@ -18,11 +18,12 @@ from cubelet.lang.values.atomics import atomic_store
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._copies import fill
+from cubelet.ops._indices import checked
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._order.radix import sort_pairs
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._scatter.indices import checked
+from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._scatter.problem import MOST_STEPS, Problem
 from cubelet.ops._scatter.rules import Rule
 from cubelet.std.division import FastDivmod
@@ -33,7 +34,6 @@ _LEAST_BATCHES = 4
 _MOST_BATCHES = 1024
 # Enough to fill a GPU. Each may leave one vector for the next round.
 _UNITS = 1 << 17
-_VECTOR_BYTES = 16
 _NO_KEY = -1
 
 
@@ -61,7 +61,9 @@ def _make_keys(
     length: FastDivmod | None,
     bins: int,
     axis: int,
+    last_key: int,
 ) -> None:
+    """`last_key` is here to make `cb.index` wide enough."""
     position, inside = checked(index[unravel(ABSOLUTE_POS, sizes)], bins, axis)
     keys[ABSOLUTE_POS] = position if length is None else ABSOLUTE_POS // length * bins + position
     if not inside:
@@ -145,7 +147,7 @@ def _rows(x: Operand, axes: int) -> _Rows:
 
 
 def _vector_width(out: Operand, src: Operand) -> int:
-    width = min(_VECTOR_BYTES // max(out.dtype.itemsize, src.dtype.itemsize), 4)
+    width = min(VECTOR_BYTES // max(out.dtype.itemsize, src.dtype.itemsize), 4)
     return width if out.strides[-1] == src.strides[-1] == 1 and not src.shape[-1] % width else 1
 
 
@@ -169,6 +171,7 @@ def by_sorting(problem: Problem) -> None:
         length,
         problem.bins,
         problem.shown_axis,
+        last_key,
     )
     keys, positions = sort_pairs(keys, max(last_key.bit_length(), 1))
     targets, sources = _rows(out, len(own)), _rows(src, len(own))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from cubelet.lang.annotations import Comptime, Tensor
-from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS
+from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._scatter.problem import MOST_STEPS, Problem
 from cubelet.ops._scatter.rules import Combine, Rule
 from cubelet.runtime.kernel import kernel
@@ -18,18 +18,12 @@ def _scatter_lines(
     out: Tensor,
     index: Tensor,
     src: Tensor,
-    sizes: tuple[FastDivmod, ...],
+    sizes: tuple[FastDivmod | None, ...],
     axis: Comptime[int],
     combine: Comptime[Combine],
 ) -> None:
-    # The unit's coordinates off the axis. `sizes` are theirs, without the outermost.
-    rest = ABSOLUTE_POS
-    line: list[Dynamic] = []
-    for size in reversed(sizes):
-        rest, coordinate = divmod(rest, size)
-        line.insert(0, coordinate)
-    if out.ndim > 1:
-        line.insert(0, rest)
+    # The unit's coordinates off the axis.
+    line = unravel(ABSOLUTE_POS, sizes)
     before, after = line[:axis], line[axis:]
     for k in range(index.shape[axis]):
         source = (*before, k, *after)
@@ -49,7 +43,7 @@ def walk(problem: Problem) -> None:
     converts = rule.name is not None and src.dtype is not rule.dtype
     combine = _converting(rule) if converts else rule.function
     off_axis = index.shape[:axis] + index.shape[axis + 1 :]
-    sizes, out = tuple(map(FastDivmod, off_axis[1:])), problem.out.value
+    sizes, out = divisors(off_axis), problem.out.value
     for start in range(0, problem.length, MOST_STEPS):
         steps = min(MOST_STEPS, problem.length - start)
         slabs = (x.narrow(axis, start, steps).value for x in (index, src))

@@ -43,17 +43,19 @@ class Pipeline:
     _full: Barriers
     _free: Barriers
     _producers: int
-    _consumers: int
+    # The planes of each role that reads.
+    _consumers: tuple[int, ...]
 
     def _slot(
-        self, step: Dynamic, what: str, planes: int, uniform: Sequence[Index] = ()
+        self, step: Dynamic, what: str, planes: Sequence[int], uniform: Sequence[Index] = ()
     ) -> tuple[Index, Index]:
         """The step's slot and phase."""
         group, number, stages = own_group(), Index.of(step, "a step"), len(self._full)
-        if group.planes != planes:
+        if group.planes not in planes:
             who = "producers" if what == "filling" else "consumers"
+            counts = " or ".join(map(str, dict.fromkeys(planes)))
             raise CompileError(
-                f"{what} this pipeline takes {planes} planes, but {group.planes} are here",
+                f"{what} this pipeline takes {counts} planes, but {group.planes} are here",
                 f"make it with {who}={group.planes}",
             )
         meet(group, f"{what} a pipeline", [number, *uniform])
@@ -69,7 +71,7 @@ class Pipeline:
         with sharing():
             windows = [feed.window(at) for feed, at in zip(self._feeds, offsets, strict=True)]
             uniform = [index for window in windows for index in window.uniform]
-            slot, phase = self._slot(step, "filling", self._producers, uniform)
+            slot, phase = self._slot(step, "filling", [self._producers], uniform)
             group, signal = own_group(), self._full._place(slot)
             moves = [
                 (window, feed.tiles._at(slot), feed.order)
@@ -129,16 +131,15 @@ def pipeline(
     """A pipeline of `stages` slots, each with a tile for every source, a (tensor, window).
 
     `producers` and `consumers` are the planes in the roles that fill and read it: by default, all.
+    If several roles read every step, `consumers` is a tuple with the planes of each.
     """
-    count, planes = (
-        constant_integer(stages, "the number of stages"),
-        map(plane_count, (producers, consumers)),
-    )
-    filling, reading = planes
+    count, filling = constant_integer(stages, "the number of stages"), plane_count(producers)
+    several = isinstance(consumers, tuple) and len(consumers) > 0
+    reading = tuple(map(plane_count, consumers if several else [consumers]))
     if not sources:
         raise CompileError("a pipeline needs a source", "give it (tensor, window)")
     with sharing():
         feeds = tuple(_feed(source, count) for source in sources)
         arrivals = 1 if all(feed.order for feed in feeds) else filling
-        full, free = new_barriers(count, arrivals, reading)
+        full, free = new_barriers(count, arrivals, sum(reading))
     return Pipeline(feeds, full, free, filling, reading)

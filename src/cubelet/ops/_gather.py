@@ -13,10 +13,10 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS, coords
 from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._indices import checked, empty_axis
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import interned
-from cubelet.ops._recipes import kernel_for
-from cubelet.ops._scatter.indices import checked, empty_axis
 from cubelet.std.division import FastDivmod
 
 
