@@ -17,6 +17,7 @@ STRATEGIES = {
     "three passes": ("rfft", 4096, 32),
     "convolution": ("ifft", 59, 128),
     "convolution in passes": ("irfft", 123, 128),
+    "convolution in three passes": ("fft", 601, 32),
 }
 
 

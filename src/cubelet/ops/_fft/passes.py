@@ -2,6 +2,7 @@
 
 A length n1·n2·n3 takes three passes. The first transforms the input's slowest digit and writes
 the digits in reverse order. Each later one turns and transforms its own digit, in place.
+A convolution needs no order in between, so it leaves the digits where they are, in both directions.
 """
 
 from __future__ import annotations
@@ -34,10 +35,27 @@ def _in_passes(home: Home, source: Signal, work: Signal, target: Signal, factors
         for k, n in enumerate(factors)
     ]
     launch_pass(home, source, work, tuple(digits[1:]), digits[0])
-    for k in range(1, len(factors)):
+    _from_reversed(home, work, target, factors, 1)
+
+
+def _from_reversed(home: Home, work: Signal, target: Signal, factors: Shape, first: int) -> None:
+    """The passes from `first` on, over terms whose digits are in reverse order."""
+    for k in range(first, len(factors)):
         n, done, left = factors[k], math.prod(factors[:k]), math.prod(factors[k + 1 :])
         others = Digit(left, (done * n, done * n)), Digit(done, (1, 1), 1)
-        launch_pass(home, work, work if left > 1 else target, others, Digit(n, (done, done), done))
+        own = Digit(n, (done, done), done if k else 0)
+        launch_pass(home, work, work if left > 1 else target, others, own)
+
+
+def _to_reversed(home: Home, source: Signal, work: Signal, target: Signal, factors: Shape) -> None:
+    """Leaves the result's digits in reverse order. All three may be the same memory."""
+    earlier: list[Digit] = []
+    for k, n in enumerate(factors):
+        done, left = math.prod(factors[:k]), math.prod(factors[k + 1 :])
+        ends = work if k else source, work if left > 1 else target
+        own = Digit(n, (left, left), done if k else 0)
+        launch_pass(home, *ends, (*earlier, Digit(left, (1, 1))), own)
+        earlier.append(own._replace(rate=done))
 
 
 def _scratch(home: Home, lines: Shape, length: int) -> Signal:
@@ -55,11 +73,11 @@ def _groups(source: Signal, target: Signal, most: int) -> list[tuple[Signal, Sig
     return [each for s in spans for each in _groups(source.narrow(*s), target.narrow(*s), most)]
 
 
-def _response(home: Home, table: Operand, length: int) -> None:
+def _response(home: Home, table: Operand, length: int, *factors: int) -> None:
     """The transform of the chirp, with the scale of the inverse transform that follows it."""
-    size, chirp = table.size // 2, table.new(table.shape)
-    tables.chirp(home, chirp, length)
-    transform(home, Signal(pairs(chirp), size), Signal(pairs(table), size, scale=1 / size), size)
+    tables.chirp(home, table, length)
+    terms = Signal(pairs(table), table.size // 2)
+    _to_reversed(home, terms, terms, replace(terms, scale=1 / terms.length), factors)
 
 
 def takes_one_pass(device: Device, dtype: DType, length: int) -> bool:
@@ -70,13 +88,13 @@ def takes_one_pass(device: Device, dtype: DType, length: int) -> bool:
 def transform(home: Home, source: Signal, target: Signal, length: int) -> None:
     """Unless it takes one pass, the target must not overlap the source."""
     room, size, response = plans.room(home.device, home.dtype), length, None
-    if plans.passes(length, room) is None:
+    if (factors := plans.passes(length, room)) is None:
         size = plans.convolution_length(length)
+        factors = plans.passes(size, room)
+        assert factors is not None
         chirp = tables.table(tables.chirp, home, length, length)
         source, target = replace(source, factors=chirp), replace(target, factors=chirp)
-        response = tables.table(_response, home, size, length)
-    factors = plans.passes(size, room)
-    assert factors is not None
+        response = tables.table(_response, home, size, length, *factors)
     if len(factors) == 1:
         launch_pass(home, source, target, (), Digit(size, (1, 1)), response)
         return
@@ -85,7 +103,7 @@ def transform(home: Home, source: Signal, target: Signal, length: int) -> None:
     if response is None and len(target.parts) == 2 and target.length == length:
         _in_passes(home, source, Signal(target.parts, length), plain, factors)
     else:
-        line_bytes = 2 * size * home.dtype.itemsize * (1 if response is None else 2)
+        line_bytes = 2 * size * home.dtype.itemsize
         allowed = max(sum(x.size for x in target.parts) * home.dtype.itemsize, _SCRATCH_BYTES)
         for some, into in _groups(source, plain, max(allowed // line_bytes, 1)):
             _through_scratch(home, some, into, factors, response)
@@ -96,9 +114,9 @@ def transform(home: Home, source: Signal, target: Signal, length: int) -> None:
 def _through_scratch(
     home: Home, source: Signal, target: Signal, factors: Shape, response: Operand | None
 ) -> None:
-    size = math.prod(factors)
-    if response is not None:
-        spectrum = _scratch(home, source.lines, size)
-        _in_passes(home, source, spectrum, replace(spectrum, factors=response), factors)
-        source = spectrum
-    _in_passes(home, source, _scratch(home, source.lines, size), target, factors)
+    work = _scratch(home, source.lines, math.prod(factors))
+    if response is None:
+        _in_passes(home, source, work, target, factors)
+    else:
+        _to_reversed(home, source, work, replace(work, factors=response), factors)
+        _from_reversed(home, work, target, factors[::-1], 0)
