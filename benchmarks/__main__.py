@@ -11,10 +11,20 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 def main() -> None:
     import torch
 
-    from benchmarks import check, cpu, gpu, gpu_overheads, library, matrices, overheads, webgpu
+    from benchmarks import (
+        check,
+        cpu,
+        gpu,
+        gpu_overheads,
+        library,
+        matrices,
+        overheads,
+        scratch,
+        webgpu,
+    )
 
     known = [*{**cpu.CASES, **gpu.CASES}, "layer-norm", *overheads.CASES, "replay", *check.CASES]
-    known += matrices.NAMES + library.NAMES
+    known += [*matrices.NAMES, *library.NAMES, "scratch"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(known)}; by default all")
     parser.add_argument(
@@ -34,6 +44,8 @@ def main() -> None:
             check.run(rounds)
         matrices.run("cpu", wanted, sizes, rounds)
         library.run("cpu", wanted, sizes, rounds)
+        if not wanted or "scratch" in wanted:
+            scratch.run("cpu")
     for name in (name for name in ("cuda", "vulkan") if options.device in (None, name)):
         if not torch.cuda.is_available():
             print(f"\n{name}: skipped, because its peers run on CUDA, and PyTorch has no GPU here")
@@ -43,6 +55,8 @@ def main() -> None:
 
             cuda.run(wanted, sizes, rounds)
             gpu_overheads.run(wanted, rounds)
+            if not wanted or "scratch" in wanted:
+                scratch.run(name)
         else:
             gpu.run(wanted, sizes, rounds)
         matrices.run(name, wanted, sizes, rounds)
