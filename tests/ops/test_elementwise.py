@@ -142,7 +142,7 @@ def test_activations_agree_with_pytorch(device, draw, name, options, dtype):
         (lambda x: ops.astype(x, None), "not a type"),
         (lambda x: ops.where(x > 0, x, -1), "cannot hold"),
         (lambda x: ops.gelu(x), "must hold floats"),
-        (lambda x: ops.gelu(x / 2, "fast"), "'none' or 'tanh'"),
+        (lambda x: ops.gelu(x / 2, "fast"), "'none', 'tanh'"),
     ],
 )
 def test_bad_arguments_are_explained(call, message):

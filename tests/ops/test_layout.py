@@ -182,7 +182,7 @@ def test_empty_tensors_are_moved(device):
         (lambda x: ops.pad(x, (1,)), "not a pair"),
         (lambda x: ops.pad(x, (3, 0), "reflect"), "too short"),
         (lambda x: ops.pad(x, (-2, -2)), "too short"),
-        (lambda x: ops.pad(x, (1, 1), "edge"), "not a way to pad"),
+        (lambda x: ops.pad(x, (1, 1), "edge"), "'mode' must be one of"),
         (lambda x: ops.pad(x, (1, 1), value=300), "cannot hold"),
         (lambda x: ops.assign(x, 2, 0), "outside an axis"),
         (lambda x: ops.assign(x, (0, 0, 0), 0), "does not index"),

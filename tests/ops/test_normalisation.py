@@ -81,6 +81,12 @@ def test_each_strategy_loses_nothing_to_the_mean(device, strategy):
     assert_close(found, np.array([-1.5, -0.5, 0.5, 1.5] * 8) / 1.25**0.5, "f4")
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("value", [1234.567, 100000.1])
+def test_a_constant_row_is_normalised_to_zeros(device, order, value):
+    assert not ops.layer_norm(np.full((9, 768), value, "f4", order), 768).any()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_the_default_eps_of_rms_norm_is_pytorchs(dtype):
     x = torch.full((2, 4), 1e-4, dtype=dtype)

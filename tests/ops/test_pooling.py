@@ -153,14 +153,14 @@ def test_gradients_in_runs_reach_the_end_of_a_row(device, draw, stride):
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_global_pool_is_shared_out(device, draw, channels_last):
-    x = draw.values((1, 70, 90, 9)).transpose(0, 3, 1, 2)
+    x = draw.values((1, 140, 90, 9)).transpose(0, 3, 1, 2)
     x = x if channels_last else np.ascontiguousarray(x)
     assert_close(
         ops.adaptive_avg_pool2d(x, 1), x.mean((2, 3), "f8", keepdims=True), "f4", scale=0.1
     )
     _, indices = ops.adaptive_max_pool2d(x, 1, return_indices=True)
     assert indices.ravel().tolist() == x.reshape(9, -1).argmax(1).tolist()
-    sizes, taps = ((1, 9), (6300, 1)) if channels_last else ((9, 1), (1, 6300))
+    sizes, taps = ((1, 9), (12600, 1)) if channels_last else ((9, 1), (1, 12600))
     by_planes, parts = sliding.choose(device, sizes, taps, (1, 1))
     assert by_planes != channels_last and parts > 1
 

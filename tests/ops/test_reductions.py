@@ -115,6 +115,15 @@ def test_a_variance_loses_nothing_to_its_mean(device):
     assert np.isnan(ops.var(x, correction=4))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3,), 0), ((70_001,), 0), ((999, 9), 0), ((9, 999), 1)]
+)
+def test_a_large_mean_costs_a_variance_no_digits(device, draw, shape, axis):
+    # WebGPU's drivers may reassociate a rounding error away.
+    x = draw.random.integers(0, 3, shape).astype("f4") + (10 if device.name == "webgpu" else 1e7)
+    assert_close(ops.var(x, axis=axis), x.astype("f8").var(axis), "f4")
+
+
 def test_a_long_sum_stays_accurate():
     x = np.full((1 << 23, 2), 0.1, "f4")
     assert_close(ops.sum(x, axis=0), [0.1 * (1 << 23)] * 2, "f4")

@@ -104,6 +104,17 @@ def test_equal_numbers_that_differ_are_told_apart(replays):
         assert ops.where(mask, mask, number).dtype == dtype
 
 
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_tensor_that_is_an_option_is_read_each_time(replays, kind):
+    x = np.int32([[1, 2], [3, 4]])
+    for k in (0, 0, 0, 1):
+        assert ops.sum(x, axis=kind(k)).tolist() == x.sum(k).tolist()
+        assert ops.sum(x, axis=0, keepdims=kind(bool(k))).ndim == 1 + k
+        assert ops.rand(3, seed=kind(k), like=x).tolist() == ops.rand(3, seed=k).tolist()
+    for order in ([0, 1], [0, 1], [0, 1], [1, 0]):
+        assert ops.permute_dims(x, np.array(order)).tolist() == x.transpose(order).tolist()
+
+
 def test_a_repeat_still_checks_its_output_and_its_indices(replays):
     x, out = np.ones(4, "f4"), np.empty(1, "f4")
     for _ in range(3):

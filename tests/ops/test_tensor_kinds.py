@@ -122,3 +122,38 @@ def test_the_reference_lists_each_function():
     text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/library/*.md"))
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
     assert not [name for name in ops.__all__ if not {name, re.sub("[123]d", "Nd", name)} & listed]
+
+
+def test_jax_gets_narrow_integers_only_if_they_hold_the_result():
+    assert ops.sum(from_jax(np.int32([3, 4]))) == 7
+    with pytest.raises(cb.LaunchError, match="needs 64 bits"):
+        ops.sum(from_jax(np.int32([2**31 - 1, 5])))
+    with pytest.raises(cb.LaunchError, match="complex64"):
+        ops.fft(from_jax(np.ones(4, "c8")), form="split")
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_numpys_scalars_and_subclasses():
+    assert ops.relu(np.float32(-2)) == 0
+    assert ops.fft(np.matrix([[1j, 2], [3, 4]])).tolist() == [[2 + 1j, -2 + 1j], [7, -1]]
+    with pytest.raises(cb.LaunchError, match="mask"):
+        ops.fft(np.ma.masked_array([1j, 2]))
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.pad(x, (2**62, 0)), "too large for any memory"),
+        (lambda x: ops.tile(x, (2**40, 2**40)), "too large for any memory"),
+        (lambda x: ops.interpolate(x, scale_factor=1e308), "'scale_factor' must be"),
+        (lambda x: ops.gelu(x, x), "'approximate' must be one of"),
+        (lambda x: ops.pad(x, (1, 1), x), "'mode' must be one of"),
+        (lambda x: ops.searchsorted(x[0, 0], 10**400), "too large"),
+        (lambda x: ops.searchsorted(x[0, 0], np.complex64(1)), "not a type"),
+        (lambda x: ops.pad(ops.astype(x, cb.e4m3), (1, 1), value=1e3), "e4m3 cannot hold"),
+    ],
+)
+def test_unusable_options_are_refused(kind, call, message):
+    with pytest.raises(cb.LaunchError, match=message):
+        call(kind(np.ones((1, 1, 2), "f4")))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from cubelet.errors import LaunchError
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import maximum, where
+from cubelet.ops._axes import require_choice
 from cubelet.ops._map import map_into
 from cubelet.ops._numbers import floating, numeric, scalar, working_type
 from cubelet.ops._operands import Operand
@@ -106,8 +106,7 @@ def silu(x: Dynamic, /, *, out: Dynamic = None) -> Dynamic:
 @operation
 def gelu(x: Dynamic, /, approximate: str = "none", *, out: Dynamic = None) -> Dynamic:
     """`x` times the normal distribution function of it, or with "tanh" the usual approximation."""
-    if approximate not in ("none", "tanh"):
-        raise LaunchError(f"'approximate' must be 'none' or 'tanh', not {approximate!r}")
+    require_choice(approximate, "approximate", ("none", "tanh"))
     return _apply(_gelu_tanh if approximate == "tanh" else _gelu, floating(x, "x"), out)
 
 

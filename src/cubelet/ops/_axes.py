@@ -12,12 +12,16 @@ import numpy as np
 from cubelet.errors import LaunchError
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.runtime import describe
+from cubelet.runtime import observers
 from cubelet.std.division import FastDivmod
 
 Shape: TypeAlias = tuple[int, ...]
 
 
 def require_integer(value: Dynamic, name: str, least: int | None = None) -> int:
+    if hasattr(value, "shape") and (tape := observers.tape.get()) is not None:
+        tape.spoilt = True
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -30,8 +34,16 @@ def require_integer(value: Dynamic, name: str, least: int | None = None) -> int:
 
 def require_integers(values: Dynamic, name: str, least: int | None = None) -> Shape:
     """One integer stands for a tuple of one."""
-    several = isinstance(values, tuple | list | range)
+    several = isinstance(values, tuple | list | range) or (
+        isinstance(values, np.ndarray) and values.ndim == 1
+    )
     return tuple(require_integer(each, name, least) for each in (values if several else [values]))
+
+
+def require_choice(value: Dynamic, name: str, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        given = describe(value)
+        raise LaunchError(f"'{name}' must be one of {', '.join(map(repr, choices))}, not {given}")
 
 
 def per_axis(values: Dynamic, name: str, rank: int, least: int) -> Shape:

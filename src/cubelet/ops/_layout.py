@@ -11,7 +11,14 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.runtime import describe
-from cubelet.ops._axes import Shape, require_axes, require_axis, require_integer, require_integers
+from cubelet.ops._axes import (
+    Shape,
+    require_axes,
+    require_axis,
+    require_choice,
+    require_integer,
+    require_integers,
+)
 from cubelet.ops._copies import copy_into, fill, reshaped
 from cubelet.ops._numbers import common_type, is_number, scalar
 from cubelet.ops._operands import Operand, operand
@@ -186,8 +193,7 @@ def pad(
 
     `mode` is "constant", "reflect", "replicate" or "circular". A negative constant border crops.
     """
-    if mode not in (modes := ("constant", "reflect", "replicate", "circular")):
-        raise LaunchError(f"{mode!r} is not a way to pad", f"use one of {list(modes)}")
+    require_choice(mode, "mode", ("constant", "reflect", "replicate", "circular"))
     if value is not None and mode != "constant":
         raise LaunchError(f"'value' goes with the mode 'constant', not {mode!r}")
     source = operand(x, "x")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 
 import numpy as np
@@ -68,9 +69,12 @@ def scalar(value: Dynamic, dtype: DType, name: str) -> Dynamic:
         raise LaunchError(f"'{name}' is {value!r}, which {dtype} cannot hold")
     try:
         with np.errstate(over="ignore"):
-            return dtype.dtype.type(float(number) if dtype.is_float else int(number))
+            found = dtype.dtype.type(float(number) if dtype.is_float else int(number))
     except OverflowError:
         raise LaunchError(f"'{name}' is an int too large to convert to a float") from None
+    if math.isnan(found) != math.isnan(number):
+        raise LaunchError(f"'{name}' is {value!r}, which {dtype} cannot hold")
+    return found
 
 
 def common_type(*kinds: DType) -> DType:

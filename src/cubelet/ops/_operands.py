@@ -174,6 +174,7 @@ def _taped(tensor: Dynamic, *how: Dynamic) -> Dynamic:
 
 
 def operand(value: Dynamic, name: str) -> Operand:
-    """The argument called `name`, which must be a tensor."""
+    """The argument called `name`, which must be a tensor. A NumPy scalar is one with no axes."""
+    value = np.asarray(value) if isinstance(value, np.generic) else value
     whole = require_tensor(value, name)
     return Operand(value, whole, whole.shape, whole.strides)

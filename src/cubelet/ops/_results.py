@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 
 import numpy as np
@@ -42,6 +43,15 @@ def require_output(
 
 def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
     """A tensor that kernels can write, where `x` lives. `as_kind_of` finishes it."""
+    try:
+        return _allocate(x, shape, dtype)
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
+            raise LaunchError(f"a result of shape {shape} is too large for any memory") from None
+        raise
+
+
+def _allocate(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
     if isinstance(x, np.ndarray):
         return np.empty(shape, dtype.dtype)
     if isinstance(x, DeviceTensor):
@@ -70,9 +80,18 @@ def _in_torch(dtype: DType) -> Dynamic:
 def as_kind_of(x: Dynamic, result: Dynamic) -> Dynamic:
     if isinstance(x, np.ndarray | DeviceTensor) or not hasattr(x, "__array_namespace__"):
         return result
-    if isinstance(result, DeviceTensor):
-        return x.__array_namespace__().from_dlpack(result)
-    return x.__array_namespace__().asarray(result) if isinstance(result, np.ndarray) else result
+    if not isinstance(result, np.ndarray | DeviceTensor):
+        return result
+    library = x.__array_namespace__()
+    found = (library.asarray if isinstance(result, np.ndarray) else library.from_dlpack)(result)
+    # JAX narrows 64-bit types unless it is told not to.
+    narrowed = isinstance(found.dtype, np.dtype) and found.dtype.itemsize < result.dtype.itemsize
+    if narrowed and found.dtype.kind != "f" and not np.array_equal(found, np.asarray(result)):
+        raise LaunchError(
+            f"the result needs 64 bits, and {library.__name__} would cut it to {found.dtype}",
+            "turn on its 64-bit types, as with jax.config.update('jax_enable_x64', True)",
+        )
+    return found
 
 
 @kernel

@@ -1,7 +1,8 @@
 """Records the allocations, views and launches of one call, so that they can be done again.
 
 Every launch of the thread is seen. If one takes a tensor of unknown origin, or the call reads data
-back, the tape is spoilt, since the next call might then have to do something else.
+back, the tape is spoilt, since the next call might then have to do something else. So it is if no
+launch takes one of the call's tensors, which the host may have read as an axis or a seed.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ class Tape:
         self._slots = {id(x): (slot, weakref.ref(x)) for slot, x in enumerate(tensors)}
         # For each slot, the last step that needs it, after which scratch memory can be freed.
         self._last_uses = [0] * len(tensors)
+        self._unused = {slot for slot, _ in self._slots.values()}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -50,7 +52,7 @@ class Tape:
 
     def finish(self, result: Dynamic) -> Step | None:
         """What does it all again, for a list of other tensors."""
-        if (returned := self._template(result)) is None or self.spoilt:
+        if (returned := self._template(result)) is None or self.spoilt or self._unused:
             return None
         finished: list[list[int]] = [[] for _ in range(len(self._steps) + 1)]
         for slot, last in enumerate(self._last_uses):
@@ -70,6 +72,7 @@ class Tape:
         slot, known = self._slots.get(id(tensor), (0, lambda: None))
         if known() is tensor:
             self._last_uses[slot] = len(self._steps)
+            self._unused.discard(slot)
         else:
             self.spoilt = True
         return slot

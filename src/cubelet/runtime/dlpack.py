@@ -15,6 +15,8 @@ from cubelet.lang.trace import Dynamic
 
 HOST, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)
+# The code of a kind of number that kernels lack.
+COMPLEX = 5
 _READ_ONLY, _COPIED, _PADDED = 1, 2, 4
 
 # Each type's code, bits and lanes. One of under 8 bits in all is padded to a byte.

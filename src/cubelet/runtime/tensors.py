@@ -209,7 +209,9 @@ def _from_dlpack(value: Dynamic, name: str) -> TensorArgument:
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise LaunchError(f"{name} could not be read through DLPack: {error}") from None
     if tensor.dtype is None:
-        raise _unsupported(name, "with DLPack's code {}, {} bits and {} lanes".format(*tensor.code))
+        kind, bits, lanes = tensor.code
+        code = f"with DLPack's code {kind}, {bits} bits and {lanes} lanes"
+        raise _unsupported(name, f"complex{bits}" if kind == dlpack.COMPLEX else code)
     if tensor.nbytes and tensor.address % tensor.dtype.itemsize:
         raise _unaligned(name, tensor.dtype.itemsize)
     read_only = None if tensor.writable else "it is read-only"

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import DType, e2m1x2, f32, f64
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, require_axis, require_integer
+from cubelet.lang.values.runtime import describe
+from cubelet.ops._axes import Shape, require_axis, require_choice, require_integer
 from cubelet.ops._copies import fill
 from cubelet.ops._fft import passes, views
 from cubelet.ops._fft.launches import Signal
@@ -78,8 +79,9 @@ def _results(
             )
     elif form is None and not views.has_complex_types(inputs[0].base):
         raise LaunchError(
-            f"a {type(inputs[0].base).__name__} cannot hold the complex result",
-            "pass form='pairs' for a last axis of 2, or form='split' for a tuple of two tensors",
+            f"{describe(inputs[0].base)} cannot hold the complex result",
+            "pass form='split' for a tuple of two tensors, or form='pairs' for a last axis of 2, "
+            "which a complex input must then have too",
         )
     result = Output(out, (*shape, 2), dtype, inputs, in_place=in_place)
     return [result], _unpaired(result.target)
@@ -115,10 +117,8 @@ def _call(
     real: bool,
     inverse: bool,
 ) -> Dynamic:
-    if form not in (None, "pairs", "split"):
-        raise LaunchError(f"'form' must be None, 'pairs' or 'split', not {form!r}")
-    if norm not in (None, *_NORMS):
-        raise LaunchError(f"'norm' must be 'backward', 'ortho' or 'forward', not {norm!r}")
+    require_choice(form, "form", (None, "pairs", "split"))
+    require_choice(norm, "norm", (None, *_NORMS))
     from_real, to_real = real and not inverse, real and inverse
     given = _read(x, None if from_real else form)
     if from_real and len(given.parts) > 1:

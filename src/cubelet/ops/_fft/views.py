@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._results import require_tensor
 from cubelet.runtime.tensors import is_cupy, is_torch
 
 
@@ -30,7 +31,9 @@ def as_pairs(x: Dynamic) -> Dynamic:
     real = np.empty(0, x.dtype).real.dtype
     if is_cupy(x):
         return type(x)((*x.shape, 2), real, x.data, (*x.strides, real.itemsize))
-    return x[..., None].view(real)
+    # A subclass may index in its own way, or be one that kernels refuse.
+    require_tensor(x.real, "x")
+    return np.asarray(x)[..., None].view(real)
 
 
 def as_complex(pairs: Dynamic) -> Dynamic:

@@ -33,7 +33,7 @@ def _statistics(reducer: Reducer, x: Operand, axes: Shape, count: int) -> list[O
 def moments(x: Operand, axes: Shape) -> list[Operand]:
     """The mean and the biased variance, which keep the axes."""
     dtype, count = working_type(x.dtype), math.prod(x.shape[k] for k in axes)
-    return _statistics(Moments((dtype,) * 3, dtype.dtype.type(count)), x, axes, 2)
+    return _statistics(Moments((dtype,) * 4, dtype.dtype.type(count)), x, axes, 2)
 
 
 @func
@@ -122,9 +122,15 @@ class Standard:
     @func
     def of_row(self, row: Row, weight: Dynamic, bias: Dynamic) -> None:
         count = cast(len(row.target), row.dtype)
-        mean = row.reduce(lambda v: v) / count if self.centred else None
-        squares = row.reduce(lambda v: v * v if mean is None else (v - mean) * (v - mean))
-        scale = _inverse_deviation(squares / count, self.eps)
+        if self.centred:
+            # The sum's rounding, which a small deviation would magnify, shows in the second pass.
+            rough = row.reduce(lambda v: v) / count
+            gaps, squares = row.sums(lambda v: v - rough, lambda v: (v - rough) * (v - rough))
+            error = gaps / count
+            mean, variance = rough + error, max(squares / count - error * error, 0)
+        else:
+            mean, variance = None, row.reduce(lambda v: v * v) / count
+        scale = _inverse_deviation(variance, self.eps)
 
         def result(v: Dynamic, j: Dynamic) -> Dynamic:
             return _standardised(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import add
 
@@ -14,10 +14,15 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.ops._reduction.kernel import fold
-from cubelet.ops._reduction.reducers import Fold
-from cubelet.ops._teams import Team, tree
+from cubelet.ops._reduction.reducers import Fold, Item
+from cubelet.ops._teams import State, Team, tree
 
 Function = Callable[..., Dynamic]
+
+
+@func
+def _pairwise(function: Function) -> Function:
+    return lambda a, b: tuple(function(x, y) for x, y in zip(a, b, strict=True))
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,8 @@ class Row:
     target: Tensor
     dtype: DType
 
-    def own(self, of: Function, function: Function, identity: Dynamic) -> Dynamic:
-        """This member's share of `reduce`."""
+    def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
+        """This member's share of a reduction for each function in `of`."""
         raise NotImplementedError
 
     def summed(self, function: Function) -> tuple[Row, Dynamic]:
@@ -43,8 +48,13 @@ class Row:
     @func
     def reduce(self, of: Function, function: Function = add, identity: float = 0) -> Dynamic:
         """All the `of(value)` combined by a function, on every member."""
-        share = self.own(of, function, cast(identity, self.dtype))
-        return self.team.join((share,), lambda a, b: (function(a[0], b[0]),))[0]
+        share = self.own((of,), function, cast(identity, self.dtype))
+        return self.team.join(share, _pairwise(function))[0]
+
+    @func
+    def sums(self, *of: Function) -> State:
+        """Several sums, in one pass."""
+        return self.team.join(self.own(of, add, self.dtype(0)), _pairwise(add))
 
 
 @dataclass(frozen=True)
@@ -67,9 +77,12 @@ class Held(Row):
         return dataclasses.replace(self, runs=runs)
 
     @func
-    def own(self, of: Function, function: Function, identity: Dynamic) -> Dynamic:
-        mapped = self.each(lambda way, k: of(self.runs[way][k]), identity)
-        return tree([tree(run, function) for run in mapped.runs], function)
+    def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
+        def share(term: Function) -> Dynamic:
+            mapped = self.each(lambda way, k: term(self.runs[way][k]), identity)
+            return tree([tree(run, function) for run in mapped.runs], function)
+
+        return tuple(share(term) for term in of)
 
     @func
     def summed(self, function: Function) -> tuple[Row, Dynamic]:
@@ -101,13 +114,13 @@ class Streamed(Row):
     room: Tensor
 
     @func
-    def over(self, read: Function, function: Function, identity: Dynamic) -> Dynamic:
-        reducer = Fold((self.dtype,), function, (identity,))
-        return fold(reducer, self.team, lambda j: ((read(j),), j), 0, len(self.target))[0]
+    def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
+        def item(j: Dynamic) -> Item:
+            value = self.read(j)
+            return tuple(term(value) for term in of), j
 
-    @func
-    def own(self, of: Function, function: Function, identity: Dynamic) -> Dynamic:
-        return self.over(lambda j: of(self.read(j)), function, identity)
+        reducer = Fold((self.dtype,) * len(of), _pairwise(function), (identity,) * len(of), True)
+        return fold(reducer, self.team, item, 0, len(self.target))
 
     @func
     def summed(self, function: Function) -> tuple[Row, Dynamic]:

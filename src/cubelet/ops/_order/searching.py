@@ -12,9 +12,10 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
+from cubelet.ops._axes import require_choice
 from cubelet.ops._copies import fill
 from cubelet.ops._map import map_into
-from cubelet.ops._numbers import position_type
+from cubelet.ops._numbers import element_type, position_type, scalar
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._order.keys import order_of
 from cubelet.ops._output import Output
@@ -75,8 +76,7 @@ def _number(value: float, table: Operand) -> Operand:
         if (found := next(fitting, None)) is None:
             raise LaunchError(f"'x2' is {value}, which no integer type holds")
         dtype = found
-    with np.errstate(over="ignore"):
-        return fill(table.new((), dtype), float(value) if dtype.is_float else value)
+    return fill(table.new((), dtype), scalar(value, dtype, "x2"))
 
 
 @operation
@@ -97,11 +97,10 @@ def searchsorted(
     table = operand(x1, "x1")
     if table.ndim != 1:
         raise LaunchError(f"'x1' must have one axis, but its shape is {table.shape}")
-    if not isinstance(side, str) or side not in ("left", "right"):
-        raise LaunchError(f"'side' must be 'left' or 'right', not {side!r}")
+    require_choice(side, "side", ("left", "right"))
     order_of(table.dtype)
     if isinstance(x2, np.generic):
-        values = fill(table.new((), dtypes.as_dtype(x2.dtype)), x2.item())
+        values = fill(table.new((), element_type(x2.dtype)), x2.item())
     else:
         values = _number(x2, table) if isinstance(x2, int | float) else operand(x2, "x2")
     order_of(values.dtype)

@@ -140,7 +140,7 @@ def _spread(call: _Reduction, correction: float, *, root: bool) -> Dynamic:
     working = working_type(result)
     freedom = call.count - float(scalar(correction, dtypes.f64, "correction"))
     divisor = working.dtype.type(freedom if freedom > 0 and call.count else math.nan)
-    return call.run(Variance((working,) * 3, divisor, root), result)[0]
+    return call.run(Variance((working,) * 4, divisor, root), result)[0]
 
 
 @operation

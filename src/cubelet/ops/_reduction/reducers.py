@@ -127,31 +127,37 @@ class Position(Extreme):
 
 @dataclass(frozen=True)
 class Moments(Reducer):
-    """The state is a count, a mean and the sum of squares about it. It gives mean and variance."""
+    """The state is a count, a mean, that mean's rounding error, and the sum of squares about it.
+
+    Without the error, the gap between two large means would be mostly rounding.
+    """
 
     divisor: Dynamic
 
     @func
     def start(self) -> State:
-        return self.typed((0, 0, 0))
+        return self.typed((0, 0, 0, 0))
 
     @func
     def combine(self, a: State, b: State) -> State:
-        count, gap = a[0] + b[0], b[1] - a[1]
-        shift = gap * where(a[0] == 0, 1, b[0] / count)
+        count, gap = a[0] + b[0], (b[1] - a[1]) + (b[2] - a[2])
+        shift = gap * (b[0] / count)
+        mean = a[1] + (a[2] + shift)
         # In this order, an empty side adds nothing even if the gap's square would overflow.
-        return count, a[1] + shift, a[2] + b[2] + shift * a[0] * gap
+        squares = a[3] + b[3] + shift * a[0] * gap
+        return choose(a[0] == 0, b, (count, mean, (a[2] + shift) - (mean - a[1]), squares))
 
     @func
     def absorb(self, state: State, items: Sequence[Item]) -> State:
         values = [cast(item[0][0], self.types[1]) for item in items]
         mean = tree([v * (1 / len(values)) for v in values], add)
-        squares = tree([(v - mean) * (v - mean) for v in values], add)
-        return self.combine(state, self.typed((len(values), mean, squares)))
+        error = tree([v - mean for v in values], add) * (1 / len(values))
+        squares = tree([(v - mean - error) * (v - mean - error) for v in values], add)
+        return self.combine(state, self.typed((len(values), mean, error, squares)))
 
     @func
     def finish(self, state: State) -> State:
-        return state[1], state[2] / self.divisor
+        return state[1] + state[2], state[3] / self.divisor
 
 
 @dataclass(frozen=True)
@@ -160,7 +166,7 @@ class Variance(Moments):
 
     @func
     def finish(self, state: State) -> State:
-        variance = state[2] / self.divisor
+        variance = state[3] / self.divisor
         return (sqrt(variance) if self.root else variance,)
 
 

@@ -9,6 +9,7 @@ from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
+from cubelet.ops._axes import require_choice
 from cubelet.ops._operands import operand
 from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.blending import AxisTaps, Tap, resample, weights
@@ -83,14 +84,8 @@ def grid_sample(
     """The values of `input`, of shape (N, C, H, W) or (N, C, D, H, W), at the points of `grid`."""
     x = require_floats(operand(input, "input"), "input")
     points, rank = require_floats(operand(grid, "grid"), "grid"), x.ndim - 2
-    for name, value, known in (
-        ("mode", mode, (*_TAPS,)),
-        ("padding_mode", padding_mode, _PADDINGS),
-    ):
-        if value not in known:
-            raise LaunchError(
-                f"'{name}' must be one of {', '.join(map(repr, known))}, not {value!r}"
-            )
+    require_choice(mode, "mode", (*_TAPS,))
+    require_choice(padding_mode, "padding_mode", _PADDINGS)
     if (
         rank not in (2, 3)
         or points.ndim != x.ndim

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from cubelet.lang.dtypes import DType, f32, f64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
-from cubelet.ops._axes import per_axis
+from cubelet.ops._axes import per_axis, require_choice
 from cubelet.ops._operands import operand
 from cubelet.ops._replaying import operation
 from cubelet.ops._sampling.blending import AxisTaps, Tap, resample, weights
@@ -27,6 +26,7 @@ _MODES = "nearest", "nearest-exact", "area", *_RANKS
 _ALWAYS_SCALED = "nearest-exact", "bicubic"
 # On a longer axis, an f32 coordinate has too few bits left for its fraction.
 _LONGEST_IN_F32 = 1 << 16
+_LARGEST_FACTOR = 1 << 63
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class _Scaling:
 def _factors(scale_factor: Dynamic, rank: int) -> list[float]:
     given = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
     if len(given) != rank or not all(
-        isinstance(each, numbers.Real) and 0 < float(each) < math.inf for each in given
+        isinstance(each, numbers.Real) and each < _LARGEST_FACTOR and float(each) > 0
+        for each in given
     ):
         raise LaunchError(
             f"'scale_factor' must be one positive number or {rank}, not {scale_factor!r}"
@@ -78,8 +79,7 @@ def interpolate(
 ) -> Dynamic:
     """Resize the axes after the first two, to `size` or by `scale_factor`."""
     x = operand(input, "input")
-    if mode not in _MODES:
-        raise LaunchError(f"'mode' must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    require_choice(mode, "mode", _MODES)
     rank, blends = x.ndim - 2, mode in _RANKS
     if not 1 <= rank <= 3 or rank != _RANKS.get(mode, rank):
         wanted = _RANKS[mode] + 2 if blends else "3 to 5"

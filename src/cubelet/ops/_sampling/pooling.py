@@ -68,7 +68,9 @@ def reduce_window(
         raise LaunchError(f"a window of {window} has more axes than 'x' of shape {source.shape}")
     pads = padding if isinstance(padding, tuple | list) else [padding] * rank
     if len(pads) != rank:
-        raise LaunchError(f"'padding' must be one integer, or {rank} integers or pairs")
+        raise LaunchError(
+            f"'padding' must be one integer, or an integer or a pair for each of {rank} axes"
+        )
     axes = zip(
         source.shape[source.ndim - rank :],
         per_axis(window, "window", rank, 1),
