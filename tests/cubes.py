@@ -3,11 +3,11 @@
 import cubelet as cb
 
 
-def like_a_card(planes, lanes=32):
+def like_a_card(planes):
     """As many units as this many of a card's planes.
 
     Lavapipe's planes are narrow, and it takes minutes to compile hundreds of elements a lane.
     """
     device = cb.device()
     narrow = device.name in ("vulkan", "webgpu")
-    return cb.planes(planes * max(lanes // device.plane_dim, 1) if narrow else planes)
+    return cb.planes(planes * max(32 // device.plane_dim, 1) if narrow else planes)

@@ -40,14 +40,17 @@ def multiply(
     cb.mma(*sides, cb.Matrix.load(c, shape=(m, n), scope=scope)).store(c)
 
 
+def roomy(planes):
+    """More planes would not fit where each takes shared memory for its fragments."""
+    return cb.planes(planes) if cb.device().matrix_scope(cb.f16) else like_a_card(planes)
+
+
 def check(shape, names, scope, planes, orders="--"):
-    # Each plane takes shared memory, of which borrowed operands leave less.
     large = scope == "cube" and shape[0] * max(shape[1:]) >= 2048
-    lanes = 32 if orders == "--" else 16
     dtypes = tuple(getattr(cb, name) for name in names)
     a, b, c = operands(dtypes, *shape)
     expected = a.astype("f8") @ b.astype("f8") + c
-    multiply[1, like_a_card(planes, lanes) if large else cb.planes(planes)](
+    multiply[1, roomy(planes) if large else cb.planes(planes)](
         a, b, c, shape, dtypes, scope, orders
     )
     np.testing.assert_array_equal(c, expected)
@@ -152,5 +155,5 @@ def test_parts_of_a_tile_are_operands(device):
 
     a, b, _ = operands((cb.f16, cb.f16), 64, 32, 128)
     out = np.zeros((64, 16), "f4")
-    by_parts[1, like_a_card(4)](a, np.ascontiguousarray(b.T), out, 2)
+    by_parts[1, roomy(4)](a, np.ascontiguousarray(b.T), out, 2)
     np.testing.assert_array_equal(out, a.astype("f8") @ b.astype("f8")[:, 16:])
