@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cubelet as cb
 from cubelet import ops
 from cubelet.ops._operands import operand
+from draws import assert_close
 
 pytestmark = pytest.mark.full
 SHAPE = (2_100_001, 1023)
@@ -112,6 +113,14 @@ def test_positions_in_one_long_line():
     ops.cumulative_sum(x, dtype=cb.u8, out=x)
     assert part(x, far - 1, 4).numpy().tolist() == [1, 4, 4, 4]
     assert ops.searchsorted(x, beside(x, [2], cb.u8)).numpy().tolist() == [far]
+
+
+def test_a_long_scan_repeats_exactly(device):
+    x = ops.rand(2**26 + 5, seed=2, device=device)
+    first = ops.cumulative_sum(x).numpy()
+    assert_close(first[::997], x.numpy().cumsum(dtype="f8")[::997], "f4", scale=0)
+    for _ in range(5):
+        assert np.array_equal(ops.cumulative_sum(x).numpy(), first)
 
 
 def test_a_random_fill_goes_on_with_its_stream(device):

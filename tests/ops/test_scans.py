@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
+from cubelet.ops import _teams
+from cubelet.ops._scan import board, chained
 from draws import FLOATS, INTEGERS, as_torch, assert_close, examples, is_float
 
 LENGTHS = {"UNIT": 701, "PLANE": 36_003, "CUBE": 270_003}
@@ -62,6 +64,82 @@ def test_each_team_sums_in_place(device, draw, scope, parts):
     expected = x.cumsum(dtype="i4")
     assert ops.cumulative_sum(x, dtype=cb.i32, out=x) is x
     assert_array_equal(x, expected)
+
+
+on_gpus = pytest.mark.meant_for("vulkan", "vulkan-emulated", "webgpu", "cubins")
+
+
+@pytest.fixture
+def chains(device):
+    if device.plane_dim == 1:
+        pytest.skip("chaining needs planes")
+
+
+@pytest.fixture
+def boards(monkeypatch):
+    """Chains short lines, in tiles so small that the tree has levels. Holds the boards made."""
+    made, fill = [], chained.fill
+    monkeypatch.setattr(_teams, "least_steps", lambda *_: 1)
+    monkeypatch.setattr(chained, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(chained, "_HELD_WORDS", 8)
+    monkeypatch.setattr(chained, "fill", lambda x, value: made.append(x) or fill(x, value))
+    yield made
+    assert made
+
+
+@on_gpus
+@pytest.mark.parametrize("reverse", [False, True])
+def test_chained_tiles_keep_the_order_of_operands(chains, draw, boards, reverse):
+    a, b = draw.values((2, 100_004), "u4") | 1, draw.values((2, 100_004), "u4")
+    _, found = ops.scan(then, (a, b), (1, 0), axis=1, reverse=reverse)
+    a, b, found = (x[:, ::-1] if reverse else x for x in (a, b, found))
+    assert_array_equal(found[:, 0], b[:, 0])
+    assert_array_equal(found[:, 1:], a[:, 1:] * found[:, :-1] + b[:, 1:])
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "i8", "f8"])
+def test_chained_tiles_pass_on_every_width_of_state(chains, draw, boards, dtype):
+    x = draw.values((150_001,), "i4" if dtype == "f8" else dtype).astype(dtype)
+    expected = x.cumsum(dtype=dtype)
+    assert_array_equal(ops.cumulative_sum(x, dtype=x.dtype, out=x), expected)
+
+
+@on_gpus
+def test_chained_tiles_find_running_extremes(chains, draw, boards):
+    x = np.round(draw.random.normal(size=90_001).cumsum()).astype("f4")
+    x[80_000] = np.nan
+    found, expected = ops.cummax(x), as_torch(x).cummax(0)
+    assert_array_equal(found.values, expected.values.numpy())
+    assert_array_equal(found.indices, expected.indices.numpy())
+
+
+@cb.func
+def add_both(a, b):
+    return a[0] + b[0], a[1] + b[1]
+
+
+@on_gpus
+def test_tiles_that_give_up_are_redone_to_the_same_bits(chains, draw, boards):
+    x, spoiler = draw.random.random((2, 80_000), "f4"), np.zeros((2, 80_000), "u4")
+    first, _ = ops.scan(add_both, (x, spoiler), (0, 0), axis=1)
+    assert_close(first, x.cumsum(axis=1, dtype="f8"), "f4", scale=0)
+    # One tile's total now looks as if it had never been posted.
+    spoiler[1, 9_000] = board.BLANK
+    ops.scan(add_both, (x, spoiler), (0, 0), axis=1, out=(x, spoiler))
+    assert boards[1].numpy()[1, 0], "no tile raised the alarm"
+    assert_array_equal(x, first)
+    assert (spoiler[1, 9_000:] == board.BLANK).all() and np.count_nonzero(spoiler) == 71_000
+
+
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_a_deep_tree_of_tiles(draw, boards, gives_up):
+    x = draw.values((100_003,), "u4")
+    x[20_000:23_000] = 0
+    x[21_500] = board.BLANK if gives_up else 1
+    with cb.device("check", plane_dim=4):
+        assert_array_equal(ops.cumulative_sum(x, dtype=cb.u32), x.cumsum(dtype="u4"))
+    assert boards[0].numpy()[0, 0] == gives_up
 
 
 def test_narrow_floats_are_carried_in_f32(device):

@@ -45,7 +45,7 @@ _SIMD_TEAMS, _SIMD_STRIPS, _SIMD_PART, _STRIP = 256, 64, 1 << 14, 1024
 # A GPU's processor holds this many units, and several waves of them even out the end.
 _RESIDENT_UNITS, _WAVES = 2048, 4
 # The rest of 1 MiB is for the rounds that join the parts.
-_SCRATCH_BYTES = 7 << 17
+SCRATCH_BYTES = 7 << 17
 
 
 class Scope(enum.Enum):
@@ -253,7 +253,7 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
         teams = _SIMD_STRIPS * _STRIP if team.in_step else teams
     else:
         teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
-    return max(1, min(teams // lines, _SCRATCH_BYTES // (lines * state_bytes)))
+    return max(1, min(teams // lines, SCRATCH_BYTES // (lines * state_bytes)))
 
 
 def least_steps(team: Team, device: Device) -> int:

@@ -1,6 +1,6 @@
 """Chooses a scan's teams. Few long lines are cut into parts, whose totals are scanned first.
 
-No cube waits for another, so this needs no promise of forward progress, and sums repeat exactly.
+That reads them twice, so on a GPU lines that outgrow the cache are chained instead.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from cubelet.ops import _teams
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.folds import fold
 from cubelet.ops._reduction.reducers import Reducer, staged
-from cubelet.ops._scan.kernel import scan_parts
+from cubelet.ops._scan import chained
+from cubelet.ops._scan.parts import scan_parts
 from cubelet.ops._teams import Scope, by_lines, run_length, team_of
 from cubelet.runtime.placement import place
 
@@ -45,6 +46,9 @@ def scan_into(
     parts, values = -(-steps // span), tuple(x.value for x in views)
     inputs, outputs = values[: len(sources)], values[len(sources) :]
     kind, carries = (type(reducer), first.dtype, views[-1].dtype, reverse, parts > 1), ()
+    if parts > 1 and scope is Scope.CUBE and (tiler := chained.team_for(reducer, first, device)):
+        chained.scan_chained(reducer, inputs, outputs, views[-1], tiler, reverse, kind)
+        return
     if parts > 1:
         totals = [targets[0].new((parts - 1, *lines), dtype) for dtype in reducer.types]
         carries = tuple(x.value for x in totals)

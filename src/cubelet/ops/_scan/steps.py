@@ -1,15 +1,16 @@
-"""The one scan kernel. It never reorders operands, so the function need not commute."""
+"""One step of a team along a line. It never reorders operands, so a function need not commute."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values import positions
 from cubelet.ops._reduction.reducers import Reducer
-from cubelet.ops._teams import Scope, State, Tasks, Team, choose, of_each_plane, plane_scan
+from cubelet.ops._teams import Scope, State, Team, choose, of_each_plane, plane_scan
 
 
 @func
@@ -21,7 +22,7 @@ def _running(first: State, later: list[State], reducer: Reducer) -> list[State]:
 
 
 @func
-def _scan_step(
+def scan_step(
     reducer: Reducer, team: Team, carry: State, items: list[State]
 ) -> tuple[list[State], State]:
     """The results for this member's items, and the carry into the next step."""
@@ -49,7 +50,7 @@ def _scan_step(
 
 
 @func
-def _places(team: Team, start: Dynamic) -> list[Dynamic]:
+def places_of(team: Team, start: Dynamic) -> list[Dynamic]:
     """Each plane takes a stretch of the step to itself, so that planes meet only once in it."""
     if team.scope is not Scope.CUBE:
         return team.places(start)
@@ -57,49 +58,38 @@ def _places(team: Team, start: Dynamic) -> list[Dynamic]:
     return own.places(start + positions.PLANE_POS * own.step)
 
 
-def scan_parts(
-    reducer: Reducer,
-    sources: tuple[Tensor, ...],
-    targets: tuple[Tensor, ...],
-    totals: tuple[Tensor, ...],
-    tasks: Tasks | None,
-    steps: int,
-    team: Comptime[Team],
-    reverse: Comptime[bool],
-) -> None:
-    """Each team scans some `steps` of a line, along the last axis.
+@dataclass(frozen=True)
+class Line:
+    """The line at `index` of each tensor. Places count from its end if `reverse`."""
 
-    Without `targets` it writes what its part combines to into `totals`, by part and line. With
-    them it starts from the totals of the parts before, if there are any.
-    """
-    part, *line = team.task(tasks)
-    length, carry = sources[0].shape[-1], reducer.start()
-    start = part * steps * team.step
-    stop = min(start + steps * team.step, length)
-    if targets and totals and part > 0:
-        carry = tuple(x[part - 1, *line] for x in totals)
+    reducer: Reducer
+    sources: tuple[Tensor, ...]
+    targets: tuple[Tensor, ...]
+    index: tuple[Dynamic, ...]
+    reverse: Comptime[bool]
 
-    def read(j: Dynamic) -> State:
-        j = length - 1 - j if reverse else j
-        return reducer.load(tuple(x[*line, j] for x in sources), j)
+    @property
+    def length(self) -> Dynamic:
+        return self.sources[0].shape[-1]
 
-    def advance(base: Dynamic, carry: State, exists: Callable[[Dynamic], Dynamic]) -> State:
-        places = _places(team, base)
-        items = [read(j) if exists(j) else reducer.start() for j in places]
-        found, carry = _scan_step(reducer, team, carry, items)
-        for j, state in zip(places, found, strict=True):
-            if targets and exists(j):
-                for target, value in zip(targets, reducer.finish(state), strict=True):
-                    target[*line, length - 1 - j if reverse else j] = value
-        return carry
+    @func
+    def read(self, places: list[Dynamic], exists: Callable[[Dynamic], Dynamic]) -> list[State]:
+        return [self._load(j) if exists(j) else self.reducer.start() for j in places]
 
-    whole = stop - (stop - start) % team.step
-    for base in range(start, whole, team.step):
-        carry = advance(base, carry, lambda j: True)
-    if not targets:
-        # The last part is the only one that can end within a step, and nothing follows it.
-        if team.member == 0:
-            for total, value in zip(totals, carry, strict=True):
-                total[part, *line] = value
-    elif whole < stop:
-        advance(whole, carry, lambda j: j < stop)
+    @func
+    def write(
+        self, places: list[Dynamic], states: list[State], exists: Callable[[Dynamic], Dynamic]
+    ) -> None:
+        for j, state in zip(places, states, strict=True):
+            if exists(j):
+                for target, value in zip(self.targets, self.reducer.finish(state), strict=True):
+                    target[*self.index, self._position(j)] = value
+
+    @func
+    def _position(self, place: Dynamic) -> Dynamic:
+        return self.length - 1 - place if self.reverse else place
+
+    @func
+    def _load(self, place: Dynamic) -> State:
+        j = self._position(place)
+        return self.reducer.load(tuple(x[*self.index, j] for x in self.sources), j)
