@@ -151,6 +151,20 @@ def test_a_long_sum_stays_accurate():
     assert_close(found[::9973], np.arange(1, 20_000_001, 9973), "f4", 1, 0)
 
 
+@pytest.mark.meant_for("cpu", "vulkan", "cubins")
+def test_the_error_of_a_sum_does_not_grow_with_its_steps(device, scope, parts):
+    x = np.full(8 * LENGTHS[scope.name], 0.1, "f4")
+    assert_close(ops.cumulative_sum(x), x.cumsum(dtype="f8"), "f4", scale=0)
+
+
+def test_infinities_and_negative_zeros_outlast_many_steps(device, scope):
+    x = np.full((3, 9000), -0.0, "f4")
+    x[1, 5], x[2, 5], x[2, 6000] = np.inf, -np.inf, np.inf
+    found = ops.cumulative_sum(x, axis=1)
+    assert np.signbit(found[0]).all() and (found[1, 5:] == np.inf).all()
+    assert (found[2, 5:6000] == -np.inf).all() and np.isnan(found[2, 6000:]).all()
+
+
 def test_the_sign_of_zero_is_kept(device):
     found = ops.cumulative_sum(np.float32([-0.0, -0.0, 0]), include_initial=True)
     assert np.signbit(found).tolist() == [False, True, True, False]

@@ -27,6 +27,11 @@ class Reducer:
 
     types: tuple[DType, ...]
 
+    @property
+    def sums_floats(self) -> bool:
+        """Whether the state is one float, and `combine` adds."""
+        return False
+
     def start(self) -> State:
         """The state of no elements."""
         raise NotImplementedError
@@ -60,6 +65,10 @@ class Fold(Reducer):
     function: Callable[..., Dynamic]
     identity: State
     several: Comptime[bool] = False
+
+    @property
+    def sums_floats(self) -> bool:
+        return self.function is add and not self.several and self.types[0].is_float
 
     @func
     def start(self) -> State:
@@ -206,6 +215,10 @@ class Stage(Reducer):
     whole: Reducer
     resumes: Comptime[bool]
     pauses: Comptime[bool]
+
+    @property
+    def sums_floats(self) -> bool:
+        return self.whole.sums_floats
 
     @func
     def start(self) -> State:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.casts import cast
 from cubelet.ops._reduction.reducers import Reducer
-from cubelet.ops._scan.steps import Line, places_of, scan_step
-from cubelet.ops._teams import State, Tasks, Team
+from cubelet.ops._scan.steps import Carry, Line, places_of, scan_step
+from cubelet.ops._teams import Tasks, Team
 
 
 def scan_parts(
@@ -27,18 +28,19 @@ def scan_parts(
     them it starts from the totals of the parts before, if there are any.
     """
     part, *index = team.task(tasks)
-    line, carry = Line(reducer, sources, targets, tuple(index), reverse), reducer.start()
+    line, state = Line(reducer, sources, targets, tuple(index), reverse), reducer.start()
     start = part * steps * team.step
     stop = min(start + steps * team.step, line.length)
     if targets and totals and part > 0:
-        carry = tuple(x[part - 1, *index] for x in totals)
+        state = tuple(x[part - 1, *index] for x in totals)
+    carry = Carry(state, cast(0, reducer.types[0]) if reducer.sums_floats else None)
 
-    def advance(base: Dynamic, carry: State, exists: Callable[[Dynamic], Dynamic]) -> State:
+    def advance(base: Dynamic, carry: Carry, exists: Callable[[Dynamic], Dynamic]) -> Carry:
         places = places_of(team, base)
-        found, carry = scan_step(reducer, team, carry, line.read(places, exists))
+        found, total = scan_step(reducer, team, carry.value(), line.read(places, exists))
         if targets:
             line.write(places, found, exists)
-        return carry
+        return carry.then(total, reducer)
 
     whole = stop - (stop - start) % team.step
     for base in range(start, whole, team.step):
@@ -46,7 +48,7 @@ def scan_parts(
     if not targets:
         # The last part is the only one that can end within a step, and nothing follows it.
         if team.member == 0:
-            for total, value in zip(totals, carry, strict=True):
+            for total, value in zip(totals, carry.value(), strict=True):
                 total[part, *index] = value
     elif whole < stop:
         advance(whole, carry, lambda j: j < stop)

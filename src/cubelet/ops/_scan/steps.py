@@ -25,28 +25,55 @@ def _running(first: State, later: list[State], reducer: Reducer) -> list[State]:
 def scan_step(
     reducer: Reducer, team: Team, carry: State, items: list[State]
 ) -> tuple[list[State], State]:
-    """The results for this member's items, and the carry into the next step."""
+    """The results for this member's items, and what the step's own items combine to."""
     combine, identity = reducer.combine, reducer.start()
     if team.scope is Scope.UNIT:
-        # The carry joins last, so that a long sum is rounded once a step.
-        found = [combine(carry, each) for each in _running(items[0], items[1:], reducer)]
-        return found, found[-1]
+        # The carry joins last, so that each result is rounded once at its magnitude.
+        own = _running(items[0], items[1:], reducer)
+        return [combine(carry, each) for each in own], own[-1]
     runs = [items[k : k + team.run] for k in range(0, len(items), team.run)]
     runs = [_running(run[0], run[1:], reducer) for run in runs]
     scans = [plane_scan(run[-1], identity, combine) for run in runs]
     totals = _running(scans[0][2], [total for _, _, total in scans[1:]], reducer)
+    whole = totals[-1]
     if team.scope is Scope.CUBE:
-        *before, after = _running(carry, of_each_plane(totals[-1]), reducer)
+        *before, whole = _running(identity, of_each_plane(whole), reducer)
+        offset = identity
         for plane, state in enumerate(before):
-            carry = choose(positions.PLANE_POS == plane, state, carry)
-    else:
-        after = combine(carry, totals[-1])
+            offset = choose(positions.PLANE_POS == plane, state, offset)
+        carry = combine(carry, offset)
     bases = [carry, *(combine(carry, total) for total in totals[:-1])]
     found = []
     for base, run, (earlier, through, _) in zip(bases, runs, scans, strict=True):
         found += [combine(combine(base, earlier), each) for each in run[:-1]]
         found.append(combine(base, through))
-    return found, after
+    return found, whole
+
+
+@dataclass(frozen=True)
+class Carry:
+    """What the steps so far combine to. A sum of floats also keeps what rounding has `lost`.
+
+    Without that its error would grow with the number of steps.
+    """
+
+    state: State
+    lost: Dynamic = None
+
+    @func
+    def value(self) -> State:
+        if self.lost is None:
+            return self.state
+        # An infinite sum has lost NaN, and adding zero could change the sign of a zero.
+        return choose(abs(self.lost) > 0, (self.state[0] + self.lost,), self.state)
+
+    @func
+    def then(self, total: State, reducer: Reducer) -> Carry:
+        state = reducer.combine(self.state, total)
+        if self.lost is None:
+            return Carry(state)
+        taken = state[0] - self.state[0]
+        return Carry(state, self.lost + ((self.state[0] - (state[0] - taken)) + (total[0] - taken)))
 
 
 @func
