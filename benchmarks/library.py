@@ -91,13 +91,13 @@ def _determinism(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def _scatter(*sizes: int, axis: int = 0, deterministic: bool = True) -> Trial:
-    """`sizes` are the source's shape and the target's axis. Along axis 0 whole rows move."""
+def _scatter(
+    *sizes: int, axis: int = 0, deterministic: bool = True, whole_rows: bool = False
+) -> Trial:
+    """`sizes` are the source's shape and the target's axis. Whole rows have a broadcast index."""
     *shape, bins = sizes
     src = torch.randn(shape) + 0.25
-    index = torch.randint(bins, shape if axis else [shape[0], *[1] * (len(shape) - 1)]).expand(
-        shape
-    )
+    index = torch.randint(bins, (shape[0], 1) if whole_rows else shape).expand(shape)
     shape[axis] = bins
 
     def theirs(index: torch.Tensor, src: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
@@ -160,14 +160,17 @@ _ON_CPU: dict[str, list[Shape]] = {
     "square": [(4096, 4096), (4001, 4099), (12960, 12960)],
     "rows": [(4096, 1024), (4001, 1003), (40960, 1024)],
 }
-_SCATTERS: dict[str, tuple[int, list[Shape]]] = {
-    "scatter": (0, [(1 << 24, 1 << 20), (16_000_003, 1_000_003), (10 << 24, 10 << 20)]),
-    "scatter-bins": (0, [(1 << 24, 256), (16_000_003, 251), (10 << 24, 256)]),
-    "scatter-rows": (
-        0,
-        [(1 << 20, 64, 1 << 16), (1_000_003, 67, 60_001), (10 << 20, 64, 10 << 16)],
+_ROWS: list[Shape] = [(1 << 20, 64, 1 << 16), (1_000_003, 67, 60_001), (10 << 20, 64, 10 << 16)]
+_whole_rows = functools.partial(_scatter, whole_rows=True)
+_SCATTERS: dict[str, tuple[Callable[..., Trial], list[Shape]]] = {
+    "scatter": (_scatter, [(1 << 24, 1 << 20), (16_000_003, 1_000_003), (10 << 24, 10 << 20)]),
+    "scatter-bins": (_scatter, [(1 << 24, 256), (16_000_003, 251), (10 << 24, 256)]),
+    "scatter-rows": (_scatter, _ROWS),
+    "scatter-whole-rows": (_whole_rows, _ROWS),
+    "scatter-lines": (
+        functools.partial(_scatter, axis=1),
+        [(16384, 4096, 4096), (16001, 4099, 4099), (163840, 4096, 4096)],
     ),
-    "scatter-lines": (1, [(16384, 4096, 4096), (16001, 4099, 4099), (163840, 4096, 4096)]),
 }
 _CHANNELS_LAST = functools.partial(_convolution, order=torch.channels_last)
 _IMAGES = [(8, 256, 56, 56), (7, 200, 53, 59), (80, 256, 56, 56)]
@@ -178,17 +181,14 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
         **{name: (row[0], row[2], _ON_GPU[row[1]]) for name, row in _FIRST_ROWS.items()},
         "sort": (_sort, 0.8, [(1 << 26,), (60_000_011,), (10 << 26,)]),
         "top-k": (_top, 3, [(4096, 50257), (4001, 32003), (40960, 50257)]),
-        **{
-            name: (functools.partial(_scatter, axis=axis), 3, shapes)
-            for name, (axis, shapes) in _SCATTERS.items()
-        },
+        **{name: (prepare, 3, shapes) for name, (prepare, shapes) in _SCATTERS.items()},
         **{
             f"{name}-atomic": (
-                functools.partial(_scatter, axis=axis, deterministic=False),
+                functools.partial(prepare, deterministic=False),
                 20 if name == "scatter-bins" else 0.95,
                 shapes,
             )
-            for name, (axis, shapes) in _SCATTERS.items()
+            for name, (prepare, shapes) in _SCATTERS.items()
         },
         "convolution": (
             functools.partial(_CHANNELS_LAST, dtype=torch.bfloat16),
@@ -204,8 +204,8 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
         "argsort": (functools.partial(_sort, positions=True), None, _CPU_SORTS),
         "top-k": (_top, 1.5, [(256, 50257), (251, 32003), (2560, 50257)]),
         "scatter": (_scatter, 1.3, [(1 << 22, 1 << 16), (4_000_037, 60_001), (10 << 22, 1 << 16)]),
-        "scatter-rows": (
-            _scatter,
+        "scatter-whole-rows": (
+            _whole_rows,
             1.3,
             [(1 << 16, 64, 1 << 12), (60_001, 67, 4001), (10 << 16, 64, 1 << 12)],
         ),

@@ -55,6 +55,27 @@ def test_each_strategy_agrees_with_pytorch(device, draw, strategy, name, length,
     compare_lines(draw, name, draw.values((5, length), dtype))
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [
+        ("softmax", 513, "f4"),
+        ("softmax", 1031, BF16),
+        ("log_softmax", 259, "f8"),
+        ("layer_norm", 1402, "f4"),
+        ("rms_norm", 647, "f2"),
+    ],
+)
+def test_packed_rows_may_start_anywhere_in_a_vector(device, draw, name, length, dtype):
+    x = draw.values((9, length), dtype)
+    weight = [] if "softmax" in name else [(length,), draw.values((length,), dtype)]
+    given = (as_torch(v) if isinstance(v, np.ndarray) else v for v in (x, *(weight or [1])))
+    expected = getattr(functional, name)(*given, **{"eps": 0.01} if weight else {}).numpy()
+    moved = cb.asarray(x, device=device)
+    arguments = [cb.asarray(v, device=device) if isinstance(v, np.ndarray) else v for v in weight]
+    getattr(ops, name)(moved, *arguments, **{"eps": 0.01} if weight else {}, out=moved)
+    assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
+
+
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])
 def test_each_team_streams_a_line(device, draw, scope, monkeypatch, name):
     monkeypatch.setattr(call, "choose", lambda *_: call.Strategy.STREAMED)
@@ -68,12 +89,13 @@ def test_each_strategy_works_in_place(device, draw, strategy):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_each_strategy_treats_extremes_as_pytorch_does(device, draw, strategy, name):
-    x = np.full((5, 40), -np.inf, "f4")
+@pytest.mark.parametrize("dtype", ["f4", BF16])
+def test_each_strategy_treats_extremes_as_pytorch_does(device, draw, strategy, name, dtype):
+    x = np.full((5, 40), -np.inf, dtype)
     x[0, 3:5], x[1, 0], x[2], x[3] = 1e30, np.inf, -1e30, 1
     x[3, 9] = np.nan
-    expected = getattr(torch.from_numpy(x), name)(1).numpy()
-    assert_close(getattr(ops, name)(x), expected, "f4")
+    expected = getattr(as_torch(x), name)(1).numpy()
+    assert_close(getattr(ops, name)(x), expected, dtype)
 
 
 def test_each_strategy_loses_nothing_to_the_mean(device, strategy):

@@ -423,6 +423,16 @@ def test_a_users_function_is_checked_and_sees_changed_variables(device, strategy
         scatter(x, index, src, op=divide)
 
 
+@pytest.mark.parametrize(
+    ("shape", "bins"), [((7, 900), 1500), ((3, 5000), 4000), ((300, 20), 40), ((5, 300, 3), 700)]
+)
+@under("shared")
+def test_lines_take_turns_in_shared_memory(device, strategy, draw, shape, bins):
+    index, src = draw.random.integers(bins, size=shape), draw.values(shape, "i4")
+    x = draw.values((shape[0], bins, *shape[2:]), "i4")
+    assert_array_equal(scatter(x, index, src, 1, "max"), oracle(x, index, src, 1, np.maximum))
+
+
 @pytest.mark.full
 @under()
 def test_addresses_past_32_bits(strategy):

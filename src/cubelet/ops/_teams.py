@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
+from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.builtins import terminate
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
@@ -44,6 +45,7 @@ _NARROW = 8
 _SIMD_TEAMS, _SIMD_STRIPS, _SIMD_PART, _STRIP = 256, 64, 1 << 14, 1024
 # A GPU's processor holds this many units, and several waves of them even out the end.
 _RESIDENT_UNITS, _WAVES = 2048, 4
+_SINGLE_LOADS = 8
 # The rest of 1 MiB is for the rounds that join the parts.
 SCRATCH_BYTES = 7 << 17
 
@@ -83,10 +85,14 @@ class Team:
         return self.width * self.run * self.ways
 
     def launch(
-        self, function: Callable[..., None], shape: Shape, kind: tuple[object, ...]
+        self,
+        function: Callable[..., None],
+        shape: Shape,
+        kind: tuple[object, ...],
+        fast_math: bool = False,
     ) -> tuple[Launch, Tasks | None]:
         """A team for each index of a shape. Launches of one `kind` share a kernel object."""
-        count, kernel = math.prod(shape), kernel_for(function, (self, len(shape), kind))
+        count, kernel = math.prod(shape), kernel_for(function, (self, len(shape), kind), fast_math)
         if self.in_step:
             cubes = (*shape[:-1], -(-shape[-1] // _STRIP))
             return kernel[math.prod(cubes), _STRIP], Tasks(divisors(cubes), count)
@@ -208,12 +214,17 @@ def reducing_team(x: Operand, kept: int, device: Device) -> Team:
     wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
     if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
         return interned(Team(scope, 1, _STRIP // device.plane_dim, 1, 8))
-    return team_of(scope, device, run, 8 if run == 1 else 4)
+    return team_of(scope, device, run, _SINGLE_LOADS if run == 1 else 4)
+
+
+def full_run(dtype: DType) -> int:
+    """How many neighbours one unit of a GPU should take, so as to load 16 bytes."""
+    return min(VECTOR_BYTES // dtype.itemsize, 8)
 
 
 def run_length(x: Operand, device: Device) -> int:
-    """How many neighbours along the last axis one unit should take, so as to load 16 bytes."""
-    run = min(VECTOR_BYTES // x.dtype.itemsize, 8)
+    """A full run along the last axis, if every line starts on one."""
+    run = full_run(x.dtype)
     aligned = x.strides[-1] == 1 and not any(stride % run for stride in x.strides[:-1])
     return run if aligned and not device.is_simd else 1
 

@@ -41,15 +41,24 @@ def _through_shared(
     top, left, (rows, columns) = down * side, across * side, target.shape[-2:]
     # The extra column puts the elements of a column in different banks.
     tile = shared((side, side + 1), target.dtype)
-    places = [divmod(UNIT_POS + k * CUBE_DIM, side) for k in range(side * side // CUBE_DIM)]
-    # Past the edge it reads the last element again, so that no branch holds back the loads.
-    values = [source[*batch, min(top + i, rows - 1), min(left + j, columns - 1)] for j, i in places]
-    for (j, i), value in zip(places, values, strict=True):
-        tile[j, i] = converted(value, target.dtype)
+    line, along = divmod(UNIT_POS, side)
+    lines = [line + k for k in range(0, side, CUBE_DIM // side)]
+    whole = (top + side <= rows) & (left + side <= columns)
+    if whole:
+        values = [source[*batch, top + along, left + j] for j in lines]
+    else:
+        # Past the edge it reads the last element again, so that no branch holds back the loads.
+        i = min(top + along, rows - 1)
+        values = [source[*batch, i, min(left + j, columns - 1)] for j in lines]
+    for j, value in zip(lines, values, strict=True):
+        tile[j, along] = converted(value, target.dtype)
     sync_cube()
-    for i, j in places:
-        if top + i < rows and left + j < columns:
-            target[*batch, top + i, left + j] = tile[j, i]
+    if whole:
+        for i, value in [(i, tile[along, i]) for i in lines]:
+            target[*batch, top + i, left + along] = value
+    elif left + along < columns:
+        for i in range(line, min(side, rows - top), CUBE_DIM // side):
+            target[*batch, top + i, left + along] = tile[along, i]
 
 
 @func

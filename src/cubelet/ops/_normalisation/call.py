@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from dataclasses import dataclass
 
 from cubelet.devices.device import Device
 from cubelet.lang.annotations import Comptime, Tensor
@@ -16,12 +17,15 @@ from cubelet.ops._copies import reshaped
 from cubelet.ops._normalisation.rows import Streamed, held
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
-from cubelet.ops._teams import Scope, Tasks, Team, by_lines, run_length, team_of
+from cubelet.ops._planning import VECTOR_BYTES, interned
+from cubelet.ops._teams import Scope, Tasks, Team, by_lines, full_run, run_length, team_of
 from cubelet.runtime.placement import place
 
-# Bytes of a line for each unit: what to aim at, and what registers can take.
+# Bytes of a line for each unit: the least to aim at, and what registers can take.
 _SHARE, _MOST_SHARE = 64, 128
 _MOST_UNITS = 512
+# A unit's share grows by this many elements at a time, so that lengths share kernels.
+_GRAIN = 4
 # Passes must bring this much more parallelism, on lines at least this long.
 _LEAST_PARTS, _LONG_LINE = 64, 1 << 16
 
@@ -32,7 +36,34 @@ class Strategy(enum.Enum):
     PASSES = enum.auto()
 
 
-def _normalise_lines(
+@dataclass(frozen=True)
+class _Holding:
+    """Each member has `sure` runs at least. `packed` lines are windows on one vector."""
+
+    team: Team
+    sure: int
+    packed: bool
+
+
+def _hold_lines(
+    norm: Dynamic,
+    x: Tensor,
+    out: Tensor,
+    weight: Dynamic,
+    bias: Dynamic,
+    tasks: Tasks,
+    length: int,
+    plan: Comptime[_Holding],
+) -> None:
+    line, dtype = plan.team.task(tasks), working_type(x.dtype)
+    if plan.packed:
+        row = held(plan.team, plan.sure, x, out, dtype, (line[0] * length, length))
+    else:
+        row = held(plan.team, plan.sure, x[line], out[line], dtype)
+    norm.of_row(row, weight, bias)
+
+
+def _stream_lines(
     norm: Dynamic,
     x: Tensor,
     out: Tensor,
@@ -40,31 +71,31 @@ def _normalise_lines(
     bias: Dynamic,
     tasks: Tasks | None,
     team: Comptime[Team],
-    holds: Comptime[bool],
     spare: Comptime[int],
 ) -> None:
     line, dtype = team.task(tasks), working_type(x.dtype)
     source, target = x[line], out[line]
-    if holds:
-        norm.of_row(held(team, source, target, dtype), weight, bias)
-    else:
-        room = shared(spare, dtype) if spare else target
-        norm.of_row(
-            Streamed(team, target, dtype, lambda j: cast(source[j], dtype), room), weight, bias
-        )
+    room = shared(spare, dtype) if spare else target
+    row = Streamed(team, target, len(target), dtype, lambda j: cast(source[j], dtype), room)
+    norm.of_row(row, weight, bias)
 
 
-def _holder(x: Operand, device: Device) -> Team:
-    """The smallest team, in powers of two, whose step covers a line."""
-    length, run = x.shape[-1], run_length(x, device)
-    run = 1 if length % run else run
-    units = 1 << (-(-length * working_type(x.dtype).itemsize // _SHARE) - 1).bit_length()
+def _holding(x: Operand, target: Operand, device: Device) -> _Holding:
+    """A team of a power of two, and the fewest ways with which its step covers a line."""
+    length, run = x.shape[-1], full_run(x.dtype)
+    units = 1 << max(length * working_type(x.dtype).itemsize // _SHARE, 1).bit_length() - 1
     if units <= device.plane_dim:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:
         scope, units = Scope.CUBE, min(units, _MOST_UNITS)
-    runs = -(-length // team_of(scope, device, run, 1, units).step)
-    return team_of(scope, device, run, 1 << (runs - 1).bit_length(), units)
+    width, whole = team_of(scope, device, 1, 1, units).width, not length % run
+    in_one = all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in (x, target))
+    packed = in_one and not whole and 2 * run <= width <= length // run
+    run = run if packed else run_length(x, device) if whole else 1
+    ways = -(-(length // run) // width)
+    grain = 1 if ways * run < _GRAIN else -(-_GRAIN // run)
+    ways += -ways % grain
+    return interned(_Holding(team_of(scope, device, run, ways, units), ways - grain, packed))
 
 
 def _spare(x: Operand, team: Team, device: Device) -> int:
@@ -74,10 +105,10 @@ def _spare(x: Operand, team: Team, device: Device) -> int:
     return room if narrow and device.is_simd and team.scope is Scope.PLANE else 0
 
 
-def choose(x: Operand, streamer: Team, device: Device) -> Strategy:
+def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strategy:
     lines, length = math.prod(x.shape[:-1]), x.shape[-1]
     if not device.is_simd and streamer.scope is not Scope.UNIT:
-        team = _holder(x, device)
+        team = _holding(x, target, device).team
         if team.run * team.ways * working_type(x.dtype).itemsize <= _MOST_SHARE:
             return Strategy.HELD
     few = _teams.parts_wanted(streamer, lines, 1, device) >= _LEAST_PARTS
@@ -101,12 +132,18 @@ def normalise(
     if (source := x.view(shape)) and (result := target.view(shape)):
         source, result = by_lines([source, result], axes[:1])
         team = team_of(_teams.best_scope(source, source.ndim - 1, device), device, 1, 4)
-        if (strategy := choose(source, team, device)) is not Strategy.PASSES:
-            holds = strategy is Strategy.HELD
-            team = _holder(source, device) if holds else team
+        if (strategy := choose(source, result, team, device)) is not Strategy.PASSES:
             affine = [v and reshaped(v, (length,)).value for v in (weight, bias)]
-            launch, tasks = team.launch(_normalise_lines, source.shape[:-1], (type(norm), x.dtype))
-            spare = _spare(source, team, device)
-            launch(norm, source.value, result.value, *affine, tasks, team, holds, spare)
+            lines, kind = source.shape[:-1], (type(norm), x.dtype)
+            fast = not device.is_simd and norm.tolerates_fast_math(target.dtype)
+            if strategy is Strategy.HELD:
+                plan = _holding(source, result, device)
+                pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]
+                launch, tasks = plan.team.launch(_hold_lines, lines, (*kind, plan), fast)
+                launch(norm, *pair, *affine, tasks, length, plan)
+            else:
+                launch, tasks = team.launch(_stream_lines, lines, kind, fast)
+                spare = _spare(source, team, device)
+                launch(norm, source.value, result.value, *affine, tasks, team, spare)
             return
     norm.in_passes(target, x, axes, weight, bias)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from operator import add
 
 from cubelet.lang.annotations import Comptime
+from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
@@ -73,6 +74,10 @@ def standardise(
 class Softmax:
     logarithm: Comptime[bool]
 
+    def tolerates_fast_math(self, dtype: DType) -> bool:
+        """A GPU's own `exp` is off by up to 2**-16, which rounding to 16 bits all but hides."""
+        return dtype.itemsize <= 2 and not self.logarithm
+
     @func
     def of_row(self, row: Row, weight: None, bias: None) -> None:
         # This maximum may lose a NaN, which the sum then finds.
@@ -119,9 +124,12 @@ class Standard:
     centred: Comptime[bool]
     eps: Dynamic
 
+    def tolerates_fast_math(self, dtype: DType) -> bool:
+        return False
+
     @func
     def of_row(self, row: Row, weight: Dynamic, bias: Dynamic) -> None:
-        count = cast(len(row.target), row.dtype)
+        count = cast(row.length, row.dtype)
         if self.centred:
             # The sum's rounding, which a small deviation would magnify, shows in the second pass.
             rough = row.reduce(lambda v: v) / count

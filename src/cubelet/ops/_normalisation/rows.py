@@ -12,6 +12,7 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Fold, Item
@@ -31,6 +32,7 @@ class Row:
 
     team: Team
     target: Tensor
+    length: Dynamic
     dtype: DType
 
     def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
@@ -59,20 +61,20 @@ class Row:
 
 @dataclass(frozen=True)
 class Held(Row):
-    """The line is whole runs, and more than half of one step, unless that has just one way."""
+    """The line starts at `origin` in the target. A run that `exists` starts at its `first`."""
 
+    origin: Dynamic
+    firsts: tuple[Dynamic, ...]
+    exists: tuple[Dynamic, ...]
     runs: tuple[tuple[Dynamic, ...], ...]
 
     @func
-    def exists(self, way: int) -> Dynamic:
-        return way < self.team.ways // 2 or self.team.runs(0)[way] < len(self.target)
-
-    @func
     def each(self, function: Callable[[int, int], Dynamic], default: Dynamic) -> Held:
-        ways, run = range(self.team.ways), range(self.team.run)
         runs = tuple(
-            tuple(function(way, k) for k in run) if self.exists(way) else (default,) * len(run)
-            for way in ways
+            tuple(function(way, k) for k in range(len(run)))
+            if self.exists[way]
+            else (default,) * len(run)
+            for way, run in enumerate(self.runs)
         )
         return dataclasses.replace(self, runs=runs)
 
@@ -91,17 +93,33 @@ class Held(Row):
 
     @func
     def store(self, function: Function) -> None:
-        for way, first in unroll(enumerate(self.team.runs(0))):
-            if self.exists(way):
-                results = [function(v, first + k) for k, v in enumerate(self.runs[way])]
+        for first, exists, run in zip(self.firsts, self.exists, self.runs, strict=True):
+            if exists:
+                results = [function(v, first - self.origin + k) for k, v in enumerate(run)]
                 for k, result in unroll(enumerate(results)):
                     self.target[first + k] = result
 
 
 @func
-def held(team: Team, source: Tensor, target: Tensor, dtype: DType) -> Held:
-    firsts = team.runs(0)
-    empty = Held(team, target, dtype, ())
+def held(
+    team: Team, sure: int, source: Tensor, target: Tensor, dtype: DType, window: Dynamic = None
+) -> Held:
+    """The line is the whole of each vector, which is whole runs, or else a `window` on them.
+
+    Every member has its first `sure` runs. In a window the runs start on multiples of their
+    length, so that they are still wide accesses, and the few elements outside them go one each.
+    """
+    origin, length = (0, len(target)) if window is None else window
+    start = (origin + team.run - 1) // team.run * team.run
+    stop = length if window is None else (origin + length) // team.run * team.run
+    firsts = team.runs(start)
+    exists = [way < sure or first < stop for way, first in enumerate(firsts)]
+    runs = [(0,) * team.run] * team.ways
+    if window is not None:
+        firsts.append(origin + team.member + where(origin + team.member < start, 0, stop - start))
+        exists.append(firsts[-1] < origin + length)
+        runs.append((0,))
+    empty = Held(team, target, length, dtype, origin, tuple(firsts), tuple(exists), tuple(runs))
     return empty.each(lambda way, k: cast(source[firsts[way] + k], dtype), dtype(0))
 
 
@@ -120,7 +138,7 @@ class Streamed(Row):
             return tuple(term(value) for term in of), j
 
         reducer = Fold((self.dtype,) * len(of), _pairwise(function), (identity,) * len(of), True)
-        return fold(reducer, self.team, item, 0, len(self.target))
+        return fold(reducer, self.team, item, 0, self.length)
 
     @func
     def summed(self, function: Function) -> tuple[Row, Dynamic]:
@@ -137,5 +155,5 @@ class Streamed(Row):
 
     @func
     def store(self, function: Function) -> None:
-        for j in range(self.team.member, len(self.target), self.team.width):
+        for j in range(self.team.member, self.length, self.team.width):
             self.target[j] = function(self.read(j), j)

@@ -1,8 +1,8 @@
 """The strategies for a GPU when the order of the terms is free.
 
 Atomics on one address take turns. So a unit first combines its own consecutive terms for one bin,
-and a cube then gathers what it can in shared memory: every bin if there are few, and otherwise
-those that it meets first, among which the popular ones will be.
+and a cube then gathers what it can in shared memory: every bin of its lines if there are few, and
+otherwise those that it meets first, among which the popular ones will be.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from cubelet.errors import CompileError
 from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import i32
-from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
@@ -30,7 +29,7 @@ from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._indices import checked
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import processors
-from cubelet.ops._scatter.problem import MOST_STEPS, Problem
+from cubelet.ops._scatter.problem import MOST_STEPS, Problem, key_at
 from cubelet.ops._scatter.rules import Rule
 from cubelet.runtime.kernel import kernel
 from cubelet.std.division import FastDivmod
@@ -40,6 +39,8 @@ _LOADS_IN_FLIGHT = 4
 _CUBES_PER_PROCESSOR = 4
 _SHARED_BYTES = 32 << 10
 _MOST_COPIES = 32
+# Fewer terms would not repay a cube's barriers.
+_LEAST_GROUP = 4096
 _CACHE_SLOTS = 512
 _LONGEST_CACHED_SPAN = 8192
 _NONE = -1
@@ -47,11 +48,13 @@ _NONE = -1
 
 @dataclass(frozen=True)
 class _Terms:
-    """A cube takes `span` of them, in row-major order."""
+    """In row-major order they form groups, each in some `parts` of `span`. A cube takes a part."""
 
     index: Tensor
     src: Tensor
     sizes: tuple[FastDivmod | None, ...]
+    group: int
+    parts: FastDivmod
     span: int
     scale: Dynamic
     shown_axis: int
@@ -62,8 +65,9 @@ def _deposit_terms(
     out: Tensor, terms: _Terms, axis: int, rule: Rule, deposit: Callable[..., None]
 ) -> None:
     """Call `deposit(key, total)` for this unit's terms, where a key is a position in `out.flat`."""
-    start = CUBE_POS * terms.span
-    stop = min(start + terms.span, terms.index.size)
+    group, part = divmod(CUBE_POS, terms.parts)
+    start = group * terms.group + part * terms.span
+    stop = min(start + terms.span, (group + 1) * terms.group, terms.index.size)
     held, total = dtypes.index(_NONE), rule.partial_type(rule.identity)
     for first in range(start + UNIT_POS, stop, CUBE_DIM * _LOADS_IN_FLIGHT):
         spots = [first + k * CUBE_DIM for k in range(_LOADS_IN_FLIGHT)]
@@ -71,9 +75,7 @@ def _deposit_terms(
         loaded = [(at, terms.index[at], terms.src[at]) for at in places]
         for spot, (at, index, value) in zip(spots, loaded, strict=True):
             position, inside = checked(index, out.shape[axis], terms.shown_axis)
-            key = 0
-            for k in unroll(range(out.ndim)):
-                key = key * out.shape[k] + (position if k == axis else at[k])
+            key = key_at(at, axis, position, out.shape)
             if inside & (spot < stop):
                 if (key != held) & (held != _NONE):
                     deposit(held, total)
@@ -86,28 +88,32 @@ def _deposit_terms(
 def _scatter_shared(
     out: Tensor,
     terms: _Terms,
+    window: int,
     copies: int,
     capacity: Comptime[int],
     axis: Comptime[int],
     rule: Comptime[Rule],
 ) -> None:
-    """Neighbouring units use different copies of a bin, of which there are a power of two."""
-    bins = shared(capacity, rule.partial_type)
-    for slot in range(UNIT_POS, out.size * copies, CUBE_DIM):
+    """Each group of terms has a `window` of the keys.
+
+    Neighbouring units use different copies of a bin, of which there are a power of two.
+    """
+    bins, least = shared(capacity, rule.partial_type), CUBE_POS // terms.parts * window
+    for slot in range(UNIT_POS, window * copies, CUBE_DIM):
         bins[slot] = rule.identity
     sync_cube()
 
     def deposit(key: Dynamic, total: Dynamic) -> None:
-        rule.atomic(bins, key * copies + (UNIT_POS & copies - 1), total)
+        rule.atomic(bins, (key - least) * copies + (UNIT_POS & copies - 1), total)
 
     _deposit_terms(out, terms, axis, rule, deposit)
     sync_cube()
-    for key in range(UNIT_POS, out.size, CUBE_DIM):
+    for key in range(UNIT_POS, window, CUBE_DIM):
         total = bins[key * copies]
         for copy in range(1, copies):
             total = rule.function(total, bins[key * copies + copy])
         if total != rule.identity:
-            rule.atomic(out.flat, key, total)
+            rule.atomic(out.flat, least + key, total)
 
 
 def _scatter_cached(out: Tensor, terms: _Terms, axis: Comptime[int], rule: Comptime[Rule]) -> None:
@@ -153,33 +159,50 @@ def has_atomics(problem: Problem) -> bool:
     return problem.rule.has_atomic and (narrow or _has_wide_atomics(problem.device))
 
 
-def shared_capacity(problem: Problem) -> int:
-    """The most bins that `in_shared_memory` takes."""
+def _capacity(problem: Problem) -> int:
     return min(_SHARED_BYTES, problem.device.max_shared_bytes) // problem.rule.partial_type.itemsize
 
 
+def _slabs(neat: Problem) -> int:
+    """Terms at different positions along the first axis never meet, unless it is the axis."""
+    return neat.index.shape[0] if neat.axis else 1
+
+
+def suits_shared_memory(neat: Problem) -> bool:
+    return neat.out.size // _slabs(neat) <= _capacity(neat) and neat.bins <= 2 * neat.length
+
+
 def _launch(
-    function: Callable[..., None], problem: Problem, least: int, most: int, *arguments: int
+    function: Callable[..., None],
+    problem: Problem,
+    group: int,
+    spans: tuple[int, int],
+    *arguments: int,
 ) -> None:
-    """A cube takes between `least` and `most` terms, as is needed to fill the device."""
+    """A cube takes as many terms as is needed to fill the device, within `spans`."""
     device, index = problem.device, problem.index
     units = min(_UNITS, device.max_cube_dim)
     step = units * _LOADS_IN_FLIGHT
     span = -(-index.size // (processors(device) * _CUBES_PER_PROCESSOR))
-    span = -(-min(max(span, least), most) // step) * step
-    sizes = divisors(index.shape)
-    terms = _Terms(index.value, problem.src.value, sizes, span, problem.scale, problem.shown_axis)
-    kernel_for(function, problem.kind)[-(-index.size // span), units](
+    span = -(-min(max(span, spans[0]), spans[1], group) // step) * step
+    parts = -(-group // span)
+    shares = divisors(index.shape), group, FastDivmod(parts), span
+    terms = _Terms(index.value, problem.src.value, *shares, problem.scale, problem.shown_axis)
+    kernel_for(function, problem.kind)[-(-index.size // group) * parts, units](
         problem.out.value, terms, *arguments, problem.axis, problem.rule
     )
 
 
 def in_shared_memory(problem: Problem) -> None:
     problem = problem.arranged()
-    capacity, size = shared_capacity(problem), problem.out.size
-    copies = min(_MOST_COPIES, 1 << (capacity // size).bit_length() - 1)
-    _launch(_scatter_shared, problem, 2 * size, 32 * MOST_STEPS, copies, capacity)
+    capacity, slabs = _capacity(problem), _slabs(problem)
+    bins, terms = problem.out.size // slabs, problem.index.size // slabs
+    together = max(min(slabs, capacity // bins, _LEAST_GROUP // terms), 1)
+    window, group = together * bins, together * terms
+    copies = min(_MOST_COPIES, capacity // window, max(group // (4 * window), 1))
+    spans, copies = (2 * window, 32 * MOST_STEPS), 1 << copies.bit_length() - 1
+    _launch(_scatter_shared, problem, group, spans, window, copies, capacity)
 
 
 def atomic(problem: Problem) -> None:
-    _launch(_scatter_cached, problem.arranged(), 1, _LONGEST_CACHED_SPAN)
+    _launch(_scatter_cached, problem.arranged(), problem.index.size, (1, _LONGEST_CACHED_SPAN))

@@ -34,7 +34,6 @@ def choose(problem: Problem, deterministic: bool) -> Callable[[Problem], None]:
         return walk
     # Even the least of some floats depends on their order, if they are zeros or NaNs.
     if not (deterministic and problem.rule.dtype.is_float) and atomics.has_atomics(problem):
-        few = neat.out.size <= atomics.shared_capacity(problem) and neat.bins <= neat.length
-        return atomics.in_shared_memory if few else atomics.atomic
+        return atomics.in_shared_memory if atomics.suits_shared_memory(neat) else atomics.atomic
     suits = neat.length <= _SHORT_WALK or (each >= _LINES_TO_BEAT_SORTING and not neat.shared_axes)
     return walk if can_walk and suits else by_sorting

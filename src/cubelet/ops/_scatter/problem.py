@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape, merged
 from cubelet.ops._operands import Operand
@@ -71,6 +73,15 @@ class Problem:
         shapes = (*shape[:axis], self.bins, *shape[axis + 1 :]), shape, shape
         out, index, src = map(Operand.strided, operands, shapes, strides)
         return Problem(out, index, src, axis, self.rule, self.scale, self.device, self.shown_axis)
+
+
+@func
+def key_at(at: tuple[Dynamic, ...], axis: int, position: Dynamic, shape: Shape) -> Dynamic:
+    """The row-major position in the target of the term at `at`, whose index is `position`."""
+    key = 0
+    for k, size in unroll(enumerate(shape)):
+        key = key * size + (position if k == axis else at[k])
+    return key
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,8 @@
 """The strategy for a GPU when the order of the terms matters, and there are few lines.
 
 A stable sort of the index brings each bin's terms together as a run. Lines that have one index
-are the columns of a group, which is sorted once. A key is `group * bins + bin`.
+are the columns of a group, which is sorted once. A key is a row-major position in the target,
+leaving out the columns.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from cubelet.ops._numbers import count_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._order.radix import sort_pairs
 from cubelet.ops._planning import VECTOR_BYTES
-from cubelet.ops._scatter.problem import MOST_STEPS, Problem
+from cubelet.ops._scatter.problem import MOST_STEPS, Problem, key_at
 from cubelet.ops._scatter.rules import Rule
 from cubelet.std.division import FastDivmod
 
@@ -58,14 +59,15 @@ def _make_keys(
     failed: Tensor,
     index: Tensor,
     sizes: tuple[FastDivmod | None, ...],
-    length: FastDivmod | None,
-    bins: int,
-    axis: int,
+    shape: tuple[int, ...],
+    axis: Comptime[int],
+    shown_axis: int,
     last_key: int,
 ) -> None:
     """`last_key` is here to make `cb.index` wide enough."""
-    position, inside = checked(index[unravel(ABSOLUTE_POS, sizes)], bins, axis)
-    keys[ABSOLUTE_POS] = position if length is None else ABSOLUTE_POS // length * bins + position
+    at = unravel(ABSOLUTE_POS, sizes)
+    position, inside = checked(index[at], shape[axis], shown_axis)
+    keys[ABSOLUTE_POS] = key_at(at, axis, position, shape)
     if not inside:
         atomic_store(failed, (), 1)
 
@@ -154,22 +156,20 @@ def _vector_width(out: Operand, src: Operand) -> int:
 def by_sorting(problem: Problem) -> None:
     problem = problem.arranged()
     shared, rule, kind = problem.shared_axes, problem.rule, problem.kind
-    own = [k for k in range(problem.index.ndim) if k != problem.axis and k not in shared]
-    own.append(problem.axis)
+    own = [k for k in range(problem.index.ndim) if k not in shared]
     index = problem.index.permute(own)
     out, src = problem.out.permute(own + shared), problem.src.permute(own + shared)
     columns, last_key = src.shape[len(own) :], math.prod(out.shape[: len(own)]) - 1
     keys = out.new((index.size,), count_type(last_key))
     # A bad index has no key, so once there has been one nothing is stored.
     failed = fill(out.new((), dtypes.i32), 0).value
-    length = FastDivmod(problem.length) if index.ndim > 1 else None
-    kernel_for(_make_keys, (index.dtype, index.ndim)).over(index.size)(
+    kernel_for(_make_keys, (index.dtype, index.ndim, problem.axis)).over(index.size)(
         keys.value,
         failed,
         index.value,
         divisors(index.shape),
-        length,
-        problem.bins,
+        out.shape[: len(own)],
+        own.index(problem.axis),
         problem.shown_axis,
         last_key,
     )
