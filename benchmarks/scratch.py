@@ -28,7 +28,12 @@ def _resident(field: str) -> int:
 
 
 def _peak(call: Callable[[], object], device_name: str) -> int:
+    """The second call of a kind makes its scratch tensors in turn, and the third all at once."""
     call()
+    return max(_growth(call, device_name) for _ in range(2))
+
+
+def _growth(call: Callable[[], object], device_name: str) -> int:
     if device_name == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _copies, _operands, _output, _replaying, _teams
+from cubelet.ops import _arenas, _copies, _operands, _output, _replaying, _teams
 from cubelet.runtime.tuning.regions import leaves
 
 CALLS = {
@@ -51,8 +51,22 @@ KINDS = {"numpy": np.array, "torch": torch.tensor, "own": lambda x: cb.asarray(x
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_works_on_its_own_tensors(device, draw, replays, monkeypatch, name):
-    reads = name in ("reads back", "counts")
-    check_repeats(CALLS[name], KINDS[draw.one_of(KINDS)], draw, monkeypatch, reads)
+    kind = "own" if device._memory is not None else draw.one_of(KINDS)
+    plans = name in ("reads back", "counts") or device.name == "webgpu"
+    check_repeats(CALLS[name], KINDS[kind], draw, monkeypatch, plans)
+
+
+def test_host_arrays_are_copied_for_every_call(device, draw, replays, monkeypatch):
+    check_repeats(CALLS["sort"], np.array, draw, monkeypatch, True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeat_works_on_pytorchs_cuda_tensors(cuda, draw, replays, monkeypatch, name):
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    kind, plans = lambda x: torch.tensor(x, device="cuda"), name in ("reads back", "counts")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check_repeats(CALLS[name], kind, draw, monkeypatch, plans)
 
 
 @pytest.mark.parametrize("name", MORE_CALLS)
@@ -60,14 +74,14 @@ def test_each_family_is_replayed(draw, replays, monkeypatch, name):
     check_repeats(MORE_CALLS[name], np.array, draw, monkeypatch, False)
 
 
-def check_repeats(call, kind, draw, monkeypatch, reads_back):
+def check_repeats(call, kind, draw, monkeypatch, plans):
     given = [
         (draw.values((9, 2100)), draw.random.integers(0, k + 2, (9, 2100), "i4")) for k in range(4)
     ]
     found = [call(kind(x), kind(i)) for x, i in given[:-1]]
     last = [kind(x) for x in given[-1]]
     with monkeypatch.context() as unplanned:
-        if not reads_back:
+        if not plans:
             unplanned.setattr(_output.Output, "__init__", None)
         found.append(call(*last))
     monkeypatch.setattr(_replaying, "_MOST_CALLS", 0)
@@ -75,7 +89,52 @@ def check_repeats(call, kind, draw, monkeypatch, reads_back):
         expected = call(kind(x), kind(i))
         assert type(results) is type(expected)
         for ours, first in zip(leaves([results]), leaves([expected]), strict=True):
-            assert_array_equal(np.asarray(ours), np.asarray(first), strict=True)
+            pair = (np.asarray(v.cpu() if torch.is_tensor(v) else v) for v in (ours, first))
+            assert_array_equal(*pair, strict=True)
+
+
+def test_a_repeat_tells_autograd_what_it_writes(replays):
+    x, out = torch.ones(4), torch.ones(4)
+    for _ in range(4):
+        versions = x._version, out._version
+        ops.flip(x, out=out)
+        assert x._version == versions[0] and out._version > versions[1]
+
+
+def test_a_tensor_without_memory_is_not_taken_for_a_repeat(replays):
+    x = torch.ones(64)
+    for _ in range(3):
+        ops.sum(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(cb.LaunchError, match="not a plain strided tensor"):
+        ops.sum(x)
+
+
+def test_a_graph_and_a_profile_see_the_launches_of_a_repeat(replays):
+    x, out = np.ones(8, "f4"), np.zeros((), "f4")
+    for _ in range(3):
+        ops.sum(x, out=out)
+    with cb.Graph() as graph:
+        ops.sum(x, out=out)
+    x += 1
+    graph.replay()
+    assert out == 16
+    with cb.profile(show=False) as profile:
+        ops.sum(x, out=out)
+    assert [row.calls for row in profile.kernels] == [1]
+
+
+def test_scratch_tensors_that_are_in_use_together_are_apart(draw):
+    spans = np.sort(draw.random.integers(0, 12, (40, 2)))
+    leases = [_arenas.Lease(draw.integer(0, 9000), *span) for span in spans.tolist()]
+    offsets, total = _arenas.arrange(leases)
+    assert total < sum(lease.nbytes for lease in leases)
+    for step in range(12):
+        users = np.zeros(total, int)
+        for (nbytes, first, last), offset in zip(leases, offsets, strict=True):
+            assert offset % 512 == 0 and offset + nbytes <= total
+            users[offset : offset + nbytes] += first <= step <= last
+        assert users.max() <= 1
 
 
 def test_a_repeat_is_not_planned_and_keeps_no_tensor(replays, monkeypatch):
@@ -134,11 +193,11 @@ def test_a_repeat_frees_scratch_memory_as_it_goes(replays):
             given = _copies.copy_into(given.new(given.shape), given)
         return given.base
 
-    x = np.ones(1 << 20, "f4")
+    x, zeros = np.ones(1 << 20, "f4"), np.zeros(1 << 20, "f4")
     chain(x)
     tracemalloc.start()
     try:
-        assert chain(x)[-1] == chain(x * 0)[-1] + 1
+        assert chain(x)[-1] == chain(zeros)[-1] + 1
         assert tracemalloc.get_traced_memory()[1] < 3.5 * x.nbytes
     finally:
         tracemalloc.stop()

@@ -11,7 +11,7 @@ from typing import ClassVar, Protocol, Self
 
 from cubelet import host
 from cubelet.devices.scripts import Script, ScriptedLaunch
-from cubelet.devices.work import NO_USES, HostStamp, Program, Stamp, Step, Uses
+from cubelet.devices.work import NO_USES, Chain, Dispatch, HostStamp, Program, Stamp, Step, Uses
 from cubelet.ir.nodes import Function
 from cubelet.ir.printer import to_text
 from cubelet.lang import dtypes
@@ -166,6 +166,15 @@ class Device(abc.ABC):
         def run() -> None:
             for step in steps:
                 step.run()
+
+        return run
+
+    def _chain(self, dispatches: Sequence[Dispatch]) -> Chain:
+        """Unlike a sequence, it takes new arguments each time."""
+
+        def run(arguments: Sequence[bytes], uses: Uses) -> None:
+            for each, packed in zip(dispatches, arguments, strict=True):
+                each.program.launch(packed, each.extents, each.count, each.faults, uses)
 
         return run
 

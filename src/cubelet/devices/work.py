@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -35,6 +35,20 @@ class Program(Protocol):
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults, uses: Uses
     ) -> None:
         """Run `count` cubes or units, the product of `extents`, with packed `arguments`."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A launch but for its arguments."""
+
+    program: Program
+    extents: tuple[int, ...]
+    count: int
+    faults: Faults
+
+
+# Makes some dispatches in order, given the arguments of each and what they use between them.
+Chain: TypeAlias = Callable[[Sequence[bytes], Uses], None]
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ import numpy as np
 from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import DType
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, active_trace
 from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._results import require_tensor
-from cubelet.ops._tapes import Step, Tape
+from cubelet.ops._tapes import Repeat, Tape
 from cubelet.runtime import observers
 from cubelet.runtime.launcher import default_state
 from cubelet.runtime.tensors import is_cupy
@@ -43,6 +43,7 @@ class _Outline:
     def __init__(self) -> None:
         self.tensors: list[Dynamic] = []
         self.addresses: list[int] = []
+        self.positions: dict[int, int] = {}
 
     def of(self, values: Iterable[Dynamic]) -> Hashable:
         facts: list[object] = []
@@ -73,10 +74,11 @@ class _Outline:
             raise _Unusual
         if len(self.tensors) == _MOST_TENSORS:
             raise _Unusual
-        twin = next((k for k, other in enumerate(self.tensors) if other is value), None)
+        twin = self.positions.setdefault(id(value), len(self.tensors))
         self.tensors.append(value)
         self.addresses.append(address)
-        return facts, address % VECTOR_BYTES, twin
+        # A tensor with no memory behind it must not pass for an aligned one.
+        return facts, address % VECTOR_BYTES if address else None, twin
 
     def clashes(self) -> list[Clash]:
         found = [require_tensor(value, "a tensor") for value in self.tensors]
@@ -89,18 +91,21 @@ class _Outline:
 
     def is_apart(self, clashes: list[Clash]) -> bool:
         at = self.addresses
-        return not any(low < at[b] - at[a] < high for a, b, low, high in clashes)
+        for a, b, low, high in clashes:
+            if low < at[b] - at[a] < high:
+                return False
+        return True
 
 
 def operation(function: Callable[P, R]) -> Callable[P, R]:
     """Makes a public function of the library. It may act on tensors only through `Operand`s."""
     # Only the second call of a kind is recorded. None marks one that cannot be replayed.
     seen: set[Hashable] = set()
-    known: dict[Hashable, tuple[Step, list[Clash]] | None] = {}
+    known: dict[Hashable, tuple[Repeat, list[Clash]] | None] = {}
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Dynamic:
-        if observers.tape.get() is not None:
+        if observers.active or active_trace():
             return function(*arguments, **keywords)
         outline = _Outline()
         try:
@@ -111,10 +116,10 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
             seen.clear()
             known.clear()
         if (found := known.get(key)) is not None and outline.is_apart(found[1]):
-            return found[0](outline.tensors)
+            return found[0](outline.tensors, outline.addresses)
         first = key not in seen
         seen.add(key)
-        if first or key in known or observers.active:
+        if first or key in known:
             return function(*arguments, **keywords)
         with (tape := Tape(outline.tensors)).running():
             result = function(*arguments, **keywords)

@@ -3,6 +3,9 @@
 Every launch of the thread is seen. If one takes a tensor of unknown origin, or the call reads data
 back, the tape is spoilt, since the next call might then have to do something else. So it is if no
 launch takes one of the call's tensors, which the host may have read as an axis or a seed.
+
+A repeat makes only the tensors that it returns. All scratch memory is one allocation, a view is a
+distance from an address, and each launch is its recorded arguments with those addresses in them.
 """
 
 from __future__ import annotations
@@ -10,24 +13,59 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+from cubelet.devices.device import Device
+from cubelet.devices.work import Dispatch
+from cubelet.lang.dtypes import u8
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.structs import fields, rebuild
+from cubelet.ops._arenas import Lease, arrange
+from cubelet.ops._results import empty_like, require_tensor
 from cubelet.runtime import observers
-from cubelet.runtime.tensors import as_tensor
+from cubelet.runtime.execution import Execution
+from cubelet.runtime.tensors import address_of, as_tensor, is_torch, write_marker
 
-# These work on a list of the call's tensors: those it was given, and then those it has made.
-Step = Callable[[list[Dynamic]], Dynamic]
+# Takes the call's tensors and their addresses, and gives its result.
+Repeat = Callable[[list[Dynamic], list[int]], Dynamic]
+_Build = Callable[[list[Dynamic]], Dynamic]
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A tensor that was given, or else is `make(parent, *rest)`. A view has a `root`."""
+
+    tensor: Callable[[], Dynamic]
+    address: int
+    nbytes: int
+    parent: _Slot | None = None
+    make: Dynamic = None
+    rest: tuple[Dynamic, ...] = ()
+    root: _Slot | None = None
+    # The numbers of the launches that take it, or a view of it.
+    launches: list[int] = field(default_factory=list)
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """Each hole is a position among the values, a slot, and a distance from its address."""
+
+    dispatch: Dispatch
+    pack: Callable[..., bytes]
+    values: list[float]
+    holes: list[tuple[int, _Slot, int]]
 
 
 class Tape:
     def __init__(self, tensors: Sequence[Dynamic]) -> None:
         self.spoilt = False
-        self._steps: list[Step] = []
-        self._slots = {id(x): (slot, weakref.ref(x)) for slot, x in enumerate(tensors)}
-        # For each slot, the last step that needs it, after which scratch memory can be freed.
-        self._last_uses = [0] * len(tensors)
-        self._unused = {slot for slot, _ in self._slots.values()}
+        self._launches: list[_Launch] = []
+        self._devices: set[Device] = set()
+        self._given = [_Slot(weakref.ref(x), address_of(x), 0) for x in tensors]
+        self._slots = {id(x): slot for x, slot in zip(tensors, self._given, strict=True)}
+        self._unused = set(self._slots.values())
+        self._allocations: list[_Slot] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -41,50 +79,101 @@ class Tape:
 
     def made(self, tensor: Dynamic, make: Callable[..., Dynamic], *arguments: Dynamic) -> None:
         """`make(*arguments)` gave a tensor. The first argument is the one that it came from."""
-        slot, rest = self._slot(arguments[0]), arguments[1:]
-        self._slots[id(tensor)] = len(self._last_uses), weakref.ref(tensor)
-        self._last_uses.append(len(self._steps))
-        self._steps.append(lambda tensors: tensors.append(make(tensors[slot], *rest)))
+        parent, (start, end) = self._slot(arguments[0]), require_tensor(tensor, "x").bounds()
+        slot = _Slot(weakref.ref(tensor), start, end - start, parent, make, arguments[1:])
+        self._slots[id(tensor)] = slot
+        if make is empty_like:
+            self._allocations.append(slot)
+        else:
+            slot.root = parent.root or parent
 
-    def launched(self, launch: Callable[..., None], arguments: Sequence[Dynamic]) -> None:
-        given = self._template(tuple(arguments)) or (lambda _: arguments)
-        self._steps.append(lambda tensors: launch(*given(tensors)))
+    def launched(self, execution: Execution) -> None:
+        special, leaves, holes = execution.special, execution.arguments.leaves, []
+        # Where tensors are bound, a kernel depends on which of them share an allocation.
+        self.spoilt |= not execution.direct or special.target.capabilities.binds_tensors
+        for position, param in enumerate(special.function.params):
+            if (leaf := special.memories.get(param)) is not None:
+                slot = self._slot(leaves[leaf].owner)
+                root = slot.root or slot
+                root.launches.append(len(self._launches))
+                root.written |= leaf in special.written
+                if 0 not in leaves[leaf].shape:
+                    holes.append((position, root, leaves[leaf].address - root.address))
+        extents, values = execution.arguments.extents, special.values(execution.arguments)
+        dispatch = Dispatch(execution.program, extents, execution.count, special.faults)
+        self._launches.append(_Launch(dispatch, special.packer.pack, values, holes))
+        self._devices.add(execution.device)
 
-    def finish(self, result: Dynamic) -> Step | None:
-        """What does it all again, for a list of other tensors."""
-        if (returned := self._template(result)) is None or self.spoilt or self._unused:
+    def finish(self, result: Dynamic) -> Repeat | None:
+        """What does it all again, for other tensors."""
+        # The tensors that a repeat has, in the order in which it gets them.
+        real = list(self._given)
+        returned = self._template(result, real)
+        if returned is None or self.spoilt or self._unused or len(self._devices) != 1:
             return None
-        finished: list[list[int]] = [[] for _ in range(len(self._steps) + 1)]
-        for slot, last in enumerate(self._last_uses):
-            finished[last].append(slot)
-        steps = list(zip(self._steps, finished, strict=False))
+        scratch = [slot for slot in self._allocations if slot.launches and slot not in real]
+        offsets, total = arrange([Lease(s.nbytes, s.launches[0], s.launches[-1]) for s in scratch])
+        places = {slot: (k, 0) for k, slot in enumerate(real)}
+        places |= {slot: (len(real), at) for slot, at in zip(scratch, offsets, strict=True)}
+        if scratch:
+            real.append(_Slot(lambda: None, 0, total, _origin(scratch[0]), empty_like))
+            real[-1].rest, real[-1].launches, real[-1].written = ((total,), u8), [0], True
+        return self._repeat(real, places, returned)
 
-        def again(tensors: list[Dynamic]) -> Dynamic:
-            for step, slots in steps:
-                step(tensors)
-                for slot in slots:
-                    tensors[slot] = None
+    def _repeat(
+        self, real: list[_Slot], places: dict[_Slot, tuple[int, int]], returned: _Build
+    ) -> Repeat:
+        makes = [(s.make, real.index(s.parent), s.rest) for s in real if s.parent is not None]
+        launches = [
+            (
+                each.pack,
+                each.values,
+                [(k, places[s][0], places[s][1] + d) for k, s, d in each.holes],
+            )
+            for each in self._launches
+        ]
+        (device,) = self._devices
+        run = device._chain([each.dispatch for each in self._launches])
+        of_torch = {slot for slot in real if is_torch(_origin(slot).tensor())}
+        marked = [k for k, slot in enumerate(self._given) if slot.written and slot in of_torch]
+        # What PyTorch has just allocated belongs to the stream that the call is ordered with.
+        used = [k for k, s in enumerate(real) if s.parent is None or s not in of_torch]
+        reads, writes = ([k for k in used if real[k].written is flag] for flag in (False, True))
+        reads = [k for k in reads if real[k].root is None]
+
+        def again(tensors: list[Dynamic], addresses: list[int]) -> Dynamic:
+            for make, parent, rest in makes:
+                tensors.append(made := make(tensors[parent], *rest))
+                addresses.append(address_of(made))
+            packed = []
+            for pack, recorded, holes in launches:
+                values = recorded.copy()
+                for position, owner, distance in holes:
+                    values[position] = addresses[owner] + distance
+                packed.append(pack(*values))
+            if marked:
+                write_marker()([tensors[k] for k in marked])
+            run(packed, ([tensors[k] for k in reads], [tensors[k] for k in writes]))
             return returned(tensors)
 
         return again
 
-    def _slot(self, tensor: Dynamic) -> int:
-        slot, known = self._slots.get(id(tensor), (0, lambda: None))
-        if known() is tensor:
-            self._last_uses[slot] = len(self._steps)
-            self._unused.discard(slot)
-        else:
+    def _slot(self, tensor: Dynamic) -> _Slot:
+        slot = self._slots.get(id(tensor))
+        if slot is None or slot.tensor() is not tensor:
             self.spoilt = True
+            return _Slot(lambda: None, 0, 0)
+        self._unused.discard(slot)
         return slot
 
-    def _template(self, value: Dynamic) -> Step | None:
+    def _template(self, value: Dynamic, real: list[_Slot]) -> _Build | None:
         """What builds the value with other tensors in it, or None if it holds none."""
         if (parts := fields(value)) is None:
-            if as_tensor(value, "an argument") is None:
+            if as_tensor(value, "a result") is None:
                 return None
-            slot = self._slot(value)
-            return lambda tensors: tensors[slot]
-        holes = [(k, step) for k, part in enumerate(parts) if (step := self._template(part))]
+            position = _include(self._slot(value), real)
+            return lambda tensors: tensors[position]
+        holes = [(k, step) for k, part in enumerate(parts) if (step := self._template(part, real))]
         if not holes:
             return None
         # The template must not keep the tensors of the call that was recorded.
@@ -95,6 +184,21 @@ class Tape:
             items = fixed.copy()
             for k, step in holes:
                 items[k] = step(tensors)
-            return tuple(items) if type(blank) is tuple else rebuild(blank, items)
+            return rebuild(blank, items)
 
         return build
+
+
+def _origin(slot: _Slot) -> _Slot:
+    """The given tensor in whose library, and on whose device, this one was made."""
+    return slot if slot.parent is None else _origin(slot.parent)
+
+
+def _include(slot: _Slot, real: list[_Slot]) -> int:
+    """Add a slot to those that a repeat makes, after any that it is made from."""
+    if slot not in real:
+        if slot.parent is not None:
+            slot.parent = slot.parent if slot.root else _origin(slot)
+            _include(slot.parent, real)
+        real.append(slot)
+    return real.index(slot)

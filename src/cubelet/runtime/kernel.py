@@ -261,8 +261,6 @@ class Launch:
         if supervisor := supervision.skipping():
             return supervisor.skipped(kernel._function.__name__)
         self._run(Arguments(kernel._names, kernel._notes, arguments, self._extents))
-        if (tape := observers.tape.get()) is not None:
-            tape.launched(self, arguments)
 
     def compile(
         self,
@@ -321,6 +319,8 @@ class Launch:
         execution = Execution(device, special, program, arguments, self._count)
         if execution.direct:
             self._remember(execution, met)
+        if (tape := observers.tape.get()) is not None:
+            tape.launched(execution)
         execution.start()
 
     def _remember(self, execution: Execution, met: int) -> None:

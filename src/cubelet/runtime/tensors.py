@@ -97,6 +97,16 @@ def as_tensor(value: Dynamic, name: str) -> TensorArgument | None:
     return _from_numpy(array, name)
 
 
+def address_of(tensor: Dynamic) -> int:
+    """That of the first element of something that `as_tensor` takes, with no checks if it can."""
+    if is_torch(tensor):
+        address: int = tensor.data_ptr()
+        return address
+    found = as_tensor(tensor, "a tensor")
+    assert found is not None
+    return found.address
+
+
 def _unsupported(name: str, dtype: object) -> LaunchError:
     return LaunchError(
         f"{name} has the dtype {dtype}, which kernels cannot use",

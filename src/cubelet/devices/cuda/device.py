@@ -12,7 +12,7 @@ from cubelet.devices.cuda.driver import take
 from cubelet.devices.cuda.faults import FaultRecord
 from cubelet.devices.cuda.graphs import Replay
 from cubelet.devices.cuda.pool import Buffer, Pool
-from cubelet.devices.cuda.program import Program
+from cubelet.devices.cuda.program import Chain, Program
 from cubelet.devices.cuda.queues import DEFAULT, Clock, Queue, Queues, Stamp
 from cubelet.devices.cuda.scripted import write_launch
 from cubelet.devices.cuda.traffic import Party, Traffic
@@ -140,6 +140,9 @@ class CudaDevice(CompilingDevice):
 
     def _sequence(self, steps: Sequence[Step]) -> Replay:
         return Replay(self._traffic, self._record, steps)
+
+    def _chain(self, dispatches: Sequence[work.Dispatch]) -> Chain:
+        return Chain(self._traffic, self._record, dispatches)
 
     def _new_queue(self) -> Queue:
         return self._queues.new()

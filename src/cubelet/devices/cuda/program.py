@@ -5,15 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from cubelet.devices.cuda import driver
 from cubelet.devices.cuda.driver import forked, take
 from cubelet.devices.cuda.faults import FaultRecord
-from cubelet.devices.cuda.queues import Queue
 from cubelet.devices.cuda.tensor_maps import encoded
 from cubelet.devices.cuda.traffic import Party, Traffic
-from cubelet.devices.work import Faults, Uses
+from cubelet.devices.work import Dispatch, Faults, Uses
 from cubelet.errors import DeviceError
 from cubelet.passes.widening import Tiling
 from cubelet.targets.cuda.header import HEADER, PART_CUBES
@@ -75,15 +74,9 @@ class Program:
     def launch(
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults, uses: Uses
     ) -> None:
-        record = self.record
-        if forked or record.words[0]:
-            record.check()
-        record.kernels[faults.number] = faults
-        parts = self.parts(arguments, extents, count, faults)
-        if queue := self.traffic.clear_way(uses):
-            return self._submit(parts, queue)
-        with self.traffic.ordered(Party.of(uses)) as queue:
-            self._submit(parts, queue)
+        Chain(self.traffic, self.record, [Dispatch(self, extents, count, faults)])(
+            [arguments], uses
+        )
 
     def launch_mapped(self, packed: bytes, cubes: int, stream: int) -> int:
         """One grid, on a stream that needs no ordering. Gives the driver's status."""
@@ -98,18 +91,56 @@ class Program:
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults
     ) -> Iterator[tuple[bytes, int]]:
         """The arguments and the cubes of each grid that makes up a launch."""
+        for header, cubes in self.grids(extents, count, faults):
+            yield self._complete(header + arguments), cubes
+
+    def grids(
+        self, extents: tuple[int, ...], count: int, faults: Faults
+    ) -> Iterator[tuple[bytes, int]]:
+        """The same, with only what goes before the kernel's own arguments."""
         cubes = self.tiling.cubes(extents) if self.tiling else count
         for part, first in enumerate(range(0, cubes, PART_CUBES)):
-            packed = self._complete(self.header(faults, part) + arguments)
-            yield packed, min(cubes - first, PART_CUBES)
+            yield self.header(faults, part), min(cubes - first, PART_CUBES)
+
+    def submit(self, packed: bytes, cubes: int, stream: int) -> None:
+        """One grid, whose arguments start with their header."""
+        if self.maps:
+            pointers = self._pointers(packed)
+        else:
+            pointers = Pointers(packed.ljust(self.argument_bytes, b"\0"))
+        arguments = CONFIG.pack(cubes, self.shape, stream), self._pointer, pointers, None
+        if self._launch(*arguments):
+            self._context.retry("launch a kernel", self._launch, *arguments)
 
     def _complete(self, packed: bytes) -> bytes:
         maps = encoded(self._context, self.maps, packed)
         return packed.ljust(self.argument_bytes - len(maps), b"\0") + maps
 
-    def _submit(self, parts: Iterable[tuple[bytes, int]], queue: Queue) -> None:
-        for packed, cubes in parts:
-            config = CONFIG.pack(cubes, self.shape, queue.handle)
-            arguments = config, self._pointer, Pointers(packed), None
-            if self._launch(*arguments):
-                self._context.retry("launch a kernel", self._launch, *arguments)
+
+class Chain:
+    """Launches that go on one stream, which is chosen and put in order once for them all."""
+
+    def __init__(
+        self, traffic: Traffic, record: FaultRecord, dispatches: Sequence[Dispatch]
+    ) -> None:
+        self._traffic, self._record = traffic, record
+        self._kernels = {each.faults.number: each.faults for each in dispatches}
+        self._grids = []
+        for k, each in enumerate(dispatches):
+            assert isinstance(each.program, Program)
+            for header, cubes in each.program.grids(each.extents, each.count, each.faults):
+                self._grids.append((each.program.submit, k, header, cubes))
+
+    def __call__(self, arguments: Sequence[bytes], uses: Uses) -> None:
+        record = self._record
+        if forked or record.words[0]:
+            record.check()
+        record.kernels.update(self._kernels)
+        if queue := self._traffic.clear_way(uses):
+            return self._submit(arguments, queue.handle)
+        with self._traffic.ordered(Party.of(uses)) as queue:
+            self._submit(arguments, queue.handle)
+
+    def _submit(self, arguments: Sequence[bytes], stream: int) -> None:
+        for submit, k, header, cubes in self._grids:
+            submit(header + arguments[k], cubes, stream)
