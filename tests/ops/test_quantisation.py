@@ -282,7 +282,7 @@ def test_a_vector_product_reads_its_weights_by_wide_loads(target):
     if device.is_simd:
         assert f"load <{device.plane_dim} x i8>" in code and "gather" not in code
     else:
-        assert code.count("*(Pack<u32, 4>*)") == plan.columns
+        assert code.count("*(Pack<u32, 4>*)") == 2 * plan.columns
 
 
 def test_empty_products():

@@ -21,8 +21,8 @@ from cubelet.ops._planning import VECTOR_BYTES, interned
 from cubelet.ops._teams import Scope, Tasks, Team, by_lines, full_run, run_length, team_of
 from cubelet.runtime.placement import place
 
-# Bytes of a line for each unit: the least to aim at, and what registers can take.
-_SHARE, _MOST_SHARE = 64, 128
+# The most bytes of a line that a unit's registers take.
+_SHARE = 128
 _MOST_UNITS = 512
 # A unit's share grows by this many elements at a time, so that lengths share kernels.
 _GRAIN = 4
@@ -83,7 +83,8 @@ def _stream_lines(
 def _holding(x: Operand, target: Operand, device: Device) -> _Holding:
     """A team of a power of two, and the fewest ways with which its step covers a line."""
     length, run = x.shape[-1], full_run(x.dtype)
-    units = 1 << max(length * working_type(x.dtype).itemsize // _SHARE, 1).bit_length() - 1
+    nbytes = max(length - length % run, 1) * working_type(x.dtype).itemsize
+    units = 1 << (-(-nbytes // _SHARE) - 1).bit_length()
     if units <= device.plane_dim:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:
@@ -109,7 +110,7 @@ def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strat
     lines, length = math.prod(x.shape[:-1]), x.shape[-1]
     if not device.is_simd and streamer.scope is not Scope.UNIT:
         team = _holding(x, target, device).team
-        if team.run * team.ways * working_type(x.dtype).itemsize <= _MOST_SHARE:
+        if (team.run * team.ways - _GRAIN) * working_type(x.dtype).itemsize <= _SHARE:
             return Strategy.HELD
     few = _teams.parts_wanted(streamer, lines, 1, device) >= _LEAST_PARTS
     long = length * device.plane_dim >= _LONG_LINE * min(streamer.width, device.plane_dim)

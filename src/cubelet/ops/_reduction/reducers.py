@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import add
+from operator import add, or_
 
 from cubelet.lang.annotations import Comptime
 from cubelet.lang.dtypes import DType
@@ -124,7 +124,12 @@ class Extreme(Reducer):
 
     @func
     def absorb(self, state: State, items: Sequence[Item]) -> State:
-        return self.follow(state, tree([self.load(*item) for item in items], self.follow))
+        loaded = [self.load(*item) for item in items]
+        # Along a line ever fewer steps have a winner, and one comparison an element tells.
+        rivals = [~(v <= state[0]) if self.largest else ~(v >= state[0]) for v, _ in loaded]
+        if self.last or len(items) == 1 or tree(rivals, or_):
+            state = self.follow(state, tree(loaded, self.follow))
+        return state
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from cubelet.ops import _teams
 from cubelet.ops._operands import Operand
+from cubelet.ops._planning import processors
 from cubelet.ops._reduction.folds import fold
 from cubelet.ops._reduction.reducers import Reducer, staged
 from cubelet.ops._scan import chained
@@ -20,6 +21,8 @@ from cubelet.runtime.placement import place
 
 # Parts read the source twice, so they must bring at least this much more parallelism.
 _LEAST_PARTS = 16
+# A line that has a processor to itself waits for each of its steps, so it takes fewer and larger.
+_LARGE_CUBE, _LARGE_STEPS = 1024, 4
 
 
 def scan_into(
@@ -44,6 +47,9 @@ def scan_into(
     span = max(-(-steps // wanted), _teams.least_steps(team, device))
     span = span if -(-steps // span) >= _LEAST_PARTS else steps
     parts, values = -(-steps // span), tuple(x.value for x in views)
+    idle = scope is Scope.CUBE and math.prod(lines) <= processors(device)
+    if idle and parts == 1 and steps >= _LARGE_STEPS and state_bytes <= 4:
+        team = team_of(scope, device, team.run, team.ways, _LARGE_CUBE)
     inputs, outputs = values[: len(sources)], values[len(sources) :]
     kind, carries = (type(reducer), first.dtype, views[-1].dtype, reverse, parts > 1), ()
     if parts > 1 and scope is Scope.CUBE and (tiler := chained.team_for(reducer, first, device)):

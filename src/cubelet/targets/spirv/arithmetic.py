@@ -196,7 +196,8 @@ def _extend(values: Values, op: nodes.Op, a: int) -> int:
 def _bitcast(values: Values, op: nodes.Op, a: int) -> int:
     module, target = values.module, op.result.type
     if target.bits < 32:
-        return values.field(a, target)
+        alike = op.operands[0].type.is_signed == target.is_signed and target is not types.BOOL
+        return a if alike else values.field(a, target)
     bits = module.value(Op.Bitcast, values.type(target), a)
     # NVIDIA's driver takes masking off the sign for `abs`, which leaves a NaN's sign set.
     return _opaque_wide(values, bits) if op.operands[0].type is types.F64 else bits

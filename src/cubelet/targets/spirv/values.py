@@ -121,8 +121,10 @@ class Values:
     def field(self, word: int, type: Type) -> int:
         """The narrow value in the low bits of a 32-bit word."""
         module, u32 = self.module, self.integer_type()
-        extract = Op.BitFieldSExtract if type.is_signed else Op.BitFieldUExtract
-        value = module.value(extract, u32, word, self.word(0), self.word(8 * type.size))
+        if type.is_signed:
+            value = module.value(Op.BitFieldSExtract, u32, word, self.word(0), self.word(type.bits))
+        else:
+            value = module.value(Op.BitwiseAnd, u32, word, self.word((1 << 8 * type.size) - 1))
         if type is types.BOOL:
             return module.value(Op.INotEqual, self.type(type), value, self.word(0))
         return value
