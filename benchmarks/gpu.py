@@ -40,6 +40,11 @@ def gathered(x: cb.Array, places: npt.NDArray[np.int64]) -> npt.NDArray[np.float
     return np.asarray(found.numpy())
 
 
+def repeated(block: npt.NDArray[np.generic], shape: tuple[int, ...], dtype: cb.DType) -> cb.Array:
+    _repeat.over(math.prod(shape))(cb.asarray(block), result := cb.empty(shape, dtype))
+    return result
+
+
 class Twin:
     """The same tensor for each library. Without `values` it is poisoned, for use as an output."""
 
@@ -49,8 +54,8 @@ class Twin:
         size = math.prod(shape)
         self.block = _random.standard_normal(_BLOCK, np.float32)
         self.block += 0.25 if values else np.nan
-        self.block, self.ours = cb.f32(dtype(self.block)), cb.empty(shape, dtype)
-        _repeat.over(size)(cb.asarray(self.block), self.ours)
+        self.block = cb.f32(dtype(self.block))
+        self.ours = repeated(self.block, shape, dtype)
         block = torch.from_numpy(self.block).to("cuda", getattr(torch, dtype.dtype.name))
         tiled = block.repeat(-(-size // _BLOCK))
         self.theirs = tiled[:size].view(shape)

@@ -5,6 +5,7 @@ On `vulkan` the peer is the same call on `cuda`. Results are checked against PyT
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -22,6 +23,7 @@ from cubelet import ops
 
 Shape = tuple[int, ...]
 Function = Callable[..., object]
+_TYPES = {torch.bfloat16: cb.bf16, torch.float32: cb.f32, torch.int64: cb.i64}
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 
@@ -231,6 +233,10 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     prepare, target, _ = CASES[device.name][name]
     with torch.device(home := "cpu" if device.name == "cpu" else "cuda"):
         trial = prepare(*shape)
+    twins = []
+    if device.name == "vulkan":
+        twins = [gpu.Twin(tuple(x.shape), True, _TYPES[x.dtype]) for x in trial.inputs]
+        trial = dataclasses.replace(trial, inputs=[twin.theirs for twin in twins])
     exact = trial.theirs(
         *(x.double() if x.is_floating_point() else x for x in trial.inputs), out=None
     )
@@ -238,15 +244,18 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     places = torch.from_numpy(gpu.sample_places(exact.numel(), 1 << 16)).to(exact.device)
     reference = _sample(exact, places)
     dtype = trial.inputs[-1].dtype if exact.is_floating_point() else exact.dtype
-    blank = functools.partial(torch.empty, exact.shape, dtype=dtype, device=home)
+    blank = functools.partial(torch.empty, size := tuple(exact.shape), dtype=dtype, device=home)
     del exact
     peer = {"cuda": trial.ours} if device.name == "vulkan" else {"PyTorch": trial.theirs}
     samplers = {}
     for who, function in {OURS: trial.ours, **peer}.items():
         initial = trial.initial if dtype.is_floating_point else -1
-        given = [*trial.inputs, None if trial.initial is None else blank().fill_(initial)]
         if on_vulkan := device.name == "vulkan" and who == OURS:
-            given = [x if x is None else cb.asarray(x.cpu(), device=device) for x in given]
+            given = [*(twin.ours for twin in twins), None]
+            if trial.initial is not None:
+                given[-1] = gpu.repeated(np.array([initial]), size, _TYPES[dtype])
+        else:
+            given = [*trial.inputs, None if trial.initial is None else blank().fill_(initial)]
         call = functools.partial(function, *given[:-1], out=given[-1])
         found = _sample(call(), places)
         measure.require_close(f"{who}'s {name}", found, reference, _TOLERANCES.get(dtype, 0))

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from torch._subclasses import FakeTensorMode
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _arenas, _copies, _operands, _output, _replaying, _teams
+from cubelet.ops import _arenas, _copies, _operands, _output, _replaying, _tapes, _teams
 from cubelet.runtime.tuning.regions import leaves
 
 CALLS = {
@@ -108,6 +109,25 @@ def test_a_tensor_without_memory_is_not_taken_for_a_repeat(replays):
     x.untyped_storage().resize_(0)
     with pytest.raises(cb.LaunchError, match="not a plain strided tensor"):
         ops.sum(x)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_repeat_refuses_a_result_without_memory(replays):
+    x = torch.ones(64)
+    for _ in range(3):
+        ops.softmax(x)
+    with pytest.raises(cb.LaunchError, match="not a plain strided tensor"):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            ops.softmax(x)
+
+
+def test_scratch_too_large_for_one_buffer_stays_in_pieces(vulkan, replays, monkeypatch):
+    x, sizes, allocate = ops.rand(1 << 16, seed=0, device=vulkan), [], vulkan._memory.allocate
+    monkeypatch.setattr(_tapes, "_MOST_SCRATCH", 8 * x.size)
+    monkeypatch.setattr(vulkan._memory, "allocate", lambda n: sizes.append(n) or allocate(n))
+    for _ in range(4):
+        ops.argsort(x)
+    assert max(sizes) == 8 * x.size
 
 
 def test_a_graph_and_a_profile_see_the_launches_of_a_repeat(replays):

@@ -1,7 +1,9 @@
 """Spares a repeated call its checks and its planning, by doing again what the last one did.
 
 Two calls are alike if their tensors have the same outlines, overlap in the same way, and their
-other arguments are equal. A user's function may change what it does, so it is never replayed.
+other arguments are equal. An outline has the address's remainder by `VECTOR_BYTES`, which is all
+that a plan or a kernel may rely on of it. A user's function may change what it does, so it is never
+replayed.
 """
 
 from __future__ import annotations

@@ -11,9 +11,11 @@ distance from an address, and each launch is its recorded arguments with those a
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cubelet.devices.device import Device
 from cubelet.devices.work import Dispatch
@@ -29,6 +31,8 @@ from cubelet.runtime.tensors import address_of, as_tensor, is_torch, write_marke
 # Takes the call's tensors and their addresses, and gives its result.
 Repeat = Callable[[list[Dynamic], list[int]], Dynamic]
 _Build = Callable[[list[Dynamic]], Dynamic]
+# Every Vulkan driver allows a buffer this large.
+_MOST_SCRATCH = 1 << 30
 
 
 @dataclass(eq=False)
@@ -47,14 +51,19 @@ class _Slot:
     written: bool = False
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """Each hole is a position among the values, a slot, and a distance from its address."""
+class _Hole(NamedTuple):
+    """The value at this position is `distance` bytes from the address of a slot."""
 
+    position: int
+    slot: _Slot
+    distance: int
+
+
+class _Launch(NamedTuple):
     dispatch: Dispatch
     pack: Callable[..., bytes]
     values: list[float]
-    holes: list[tuple[int, _Slot, int]]
+    holes: list[_Hole]
 
 
 class Tape:
@@ -83,6 +92,7 @@ class Tape:
         slot = _Slot(weakref.ref(tensor), start, end - start, parent, make, arguments[1:])
         self._slots[id(tensor)] = slot
         if make is empty_like:
+            slot.parent = _origin(parent)
             self._allocations.append(slot)
         else:
             slot.root = parent.root or parent
@@ -98,7 +108,7 @@ class Tape:
                 root.launches.append(len(self._launches))
                 root.written |= leaf in special.written
                 if 0 not in leaves[leaf].shape:
-                    holes.append((position, root, leaves[leaf].address - root.address))
+                    holes.append(_Hole(position, root, leaves[leaf].address - root.address))
         extents, values = execution.arguments.extents, special.values(execution.arguments)
         dispatch = Dispatch(execution.program, extents, execution.count, special.faults)
         self._launches.append(_Launch(dispatch, special.packer.pack, values, holes))
@@ -113,11 +123,12 @@ class Tape:
             return None
         scratch = [slot for slot in self._allocations if slot.launches and slot not in real]
         offsets, total = arrange([Lease(s.nbytes, s.launches[0], s.launches[-1]) for s in scratch])
+        if total > _MOST_SCRATCH:
+            return None
         places = {slot: (k, 0) for k, slot in enumerate(real)}
         places |= {slot: (len(real), at) for slot, at in zip(scratch, offsets, strict=True)}
         if scratch:
-            real.append(_Slot(lambda: None, 0, total, _origin(scratch[0]), empty_like))
-            real[-1].rest, real[-1].launches, real[-1].written = ((total,), u8), [0], True
+            real.append(dataclasses.replace(scratch[0], rest=((total,), u8), written=True))
         return self._repeat(real, places, returned)
 
     def _repeat(
@@ -136,7 +147,7 @@ class Tape:
         run = device._chain([each.dispatch for each in self._launches])
         of_torch = {slot for slot in real if is_torch(_origin(slot).tensor())}
         marked = [k for k, slot in enumerate(self._given) if slot.written and slot in of_torch]
-        # What PyTorch has just allocated belongs to the stream that the call is ordered with.
+        # What PyTorch has just allocated is ordered along with its origin, which is among these.
         used = [k for k, s in enumerate(real) if s.parent is None or s not in of_torch]
         reads, writes = ([k for k in used if real[k].written is flag] for flag in (False, True))
         reads = [k for k in reads if real[k].root is None]
@@ -198,7 +209,6 @@ def _include(slot: _Slot, real: list[_Slot]) -> int:
     """Add a slot to those that a repeat makes, after any that it is made from."""
     if slot not in real:
         if slot.parent is not None:
-            slot.parent = slot.parent if slot.root else _origin(slot)
             _include(slot.parent, real)
         real.append(slot)
     return real.index(slot)

@@ -98,11 +98,15 @@ def as_tensor(value: Dynamic, name: str) -> TensorArgument | None:
 
 
 def address_of(tensor: Dynamic) -> int:
-    """That of the first element of something that `as_tensor` takes, with no checks if it can."""
+    """That of a new tensor's first element. Under PyTorch's transforms it may have none."""
     if is_torch(tensor):
-        address: int = tensor.data_ptr()
-        return address
-    found = as_tensor(tensor, "a tensor")
+        try:
+            address: int = tensor.data_ptr()
+        except RuntimeError:
+            address = 0
+        if address:
+            return address
+    found = as_tensor(tensor, "a result")
     assert found is not None
     return found.address
 

@@ -106,6 +106,11 @@ def _spare(x: Operand, team: Team, device: Device) -> int:
     return room if narrow and device.is_simd and team.scope is Scope.PLANE else 0
 
 
+def _has_quick_exp(device: Device) -> bool:
+    """Whether `fast_math` gives the hardware's own, on a driver that minds infinities and NaN."""
+    return not device.is_simd and not device._target.capabilities.reassociates
+
+
 def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strategy:
     lines, length = math.prod(x.shape[:-1]), x.shape[-1]
     if not device.is_simd and streamer.scope is not Scope.UNIT:
@@ -136,7 +141,7 @@ def normalise(
         if (strategy := choose(source, result, team, device)) is not Strategy.PASSES:
             affine = [v and reshaped(v, (length,)).value for v in (weight, bias)]
             lines, kind = source.shape[:-1], (type(norm), x.dtype)
-            fast = not device.is_simd and norm.tolerates_fast_math(target.dtype)
+            fast = _has_quick_exp(device) and norm.tolerates_fast_math(target.dtype)
             if strategy is Strategy.HELD:
                 plan = _holding(source, result, device)
                 pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]

@@ -109,8 +109,12 @@ class Extreme(Reducer):
         return self.typed((values[0], position))
 
     @func
+    def may_beat(self, a: Dynamic, b: Dynamic) -> Dynamic:
+        return ~(a <= b) if self.largest else ~(a >= b)
+
+    @func
     def beats(self, a: Dynamic, b: Dynamic) -> Dynamic:
-        wins = ~(a <= b) if self.largest else ~(a >= b)
+        wins = self.may_beat(a, b)
         return wins & ~isnan(b) if self.types[0].is_float else wins
 
     @func
@@ -126,7 +130,7 @@ class Extreme(Reducer):
     def absorb(self, state: State, items: Sequence[Item]) -> State:
         loaded = [self.load(*item) for item in items]
         # Along a line ever fewer steps have a winner, and one comparison an element tells.
-        rivals = [~(v <= state[0]) if self.largest else ~(v >= state[0]) for v, _ in loaded]
+        rivals = [self.may_beat(value, state[0]) for value, _ in loaded]
         if self.last or len(items) == 1 or tree(rivals, or_):
             state = self.follow(state, tree(loaded, self.follow))
         return state

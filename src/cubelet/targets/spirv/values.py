@@ -1,8 +1,8 @@
 """How IR values are held in SPIR-V.
 
 All integers are SPIR-V's unsigned type, since each instruction says how it reads the sign. A
-narrow value is held in 32 bits, extended by its own sign, and a narrow float as its bits, so
-that using one needs no optional arithmetic.
+narrow value is held in 32 bits, extended by its own sign, and a narrow float as its bits extended
+by zeros, so that using one needs no optional arithmetic.
 """
 
 from __future__ import annotations
