@@ -250,7 +250,7 @@ def describe(value: object) -> str:
         return value.described
     if value is None or isinstance(value, bool | int | float | str | DType):
         return repr(value)
-    name = type(value).__name__
+    name = "NumPy array" if type(value) is np.ndarray else type(value).__name__
     if type(value) in (tuple, list) and isinstance(value, tuple | list):
         return f"a {name} of {len(value)}"
     return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"

@@ -15,7 +15,7 @@ from cubelet.std.division import FastDivmod
 
 @kernel
 def _scatter_lines(
-    out: Tensor,
+    x: Tensor,
     index: Tensor,
     src: Tensor,
     sizes: tuple[FastDivmod | None, ...],
@@ -28,7 +28,7 @@ def _scatter_lines(
     for k in range(index.shape[axis]):
         source = (*before, k, *after)
         target = (*before, index[source], *after)
-        out[target] = combine(out[target], src[source])
+        x[target] = combine(x[target], src[source])
 
 
 @functools.cache
