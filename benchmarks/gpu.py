@@ -18,6 +18,7 @@ from benchmarks.measure import OURS
 
 _BLOCK = 4_000_037
 _REPEATS = 10
+_HELD_CYCLES = 4_000_000
 _random = np.random.default_rng(0)
 Doubles = npt.NDArray[np.float64]
 Places = npt.NDArray[np.int64]
@@ -142,9 +143,13 @@ def on_vulkan(device: cb.Device, run: Callable[[], object]) -> measure.Sampler:
     return lambda: device._elapsed(lambda: [run() for _ in range(_REPEATS)]) / _REPEATS
 
 
-def on_cuda(run: Callable[[], object]) -> measure.Sampler:
+def on_cuda(run: Callable[[], object], *, queued: bool = False) -> measure.Sampler:
+    """If `queued`, the stream is held until every call is in it, so host time does not count."""
+
     def sample() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if queued:
+            torch.cuda._sleep(_HELD_CYCLES)
         run()
         start.record()
         for _ in range(_REPEATS):

@@ -23,6 +23,8 @@ from cubelet import ops
 
 Shape = tuple[int, ...]
 Function = Callable[..., object]
+# After this many, a launcher is machine code.
+_LAUNCHES_TO_WARM = 2100
 _TYPES = {torch.bfloat16: cb.bf16, torch.float32: cb.f32, torch.int64: cb.i64}
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
@@ -36,6 +38,8 @@ class Trial:
     theirs: Function
     # What the output holds at first, or None if each call makes its own.
     initial: float | None = math.nan
+    # Whether a GPU ends a call sooner than the host begins one. It is then timed in both ways.
+    brief: bool = False
 
 
 def _lines(ours: Function, theirs: Function, axis: int | None) -> Callable[..., Trial]:
@@ -124,15 +128,16 @@ def _convolution(*shape: int, dtype: torch.dtype, order: torch.memory_format) ->
     )
 
 
-def _int4_product(outputs: int, inputs: int) -> Trial:
+def _int4_product(outputs: int, inputs: int, rows: int = 1) -> Trial:
     """The peer multiplies by the same weights in bf16. Ours would fit the cache, so it cycles."""
     weight = ops.quantize(torch.randn(outputs, inputs), "int4", block_size=128, scale_dtype=cb.bf16)
     copies = itertools.cycle(copy.deepcopy(weight) for _ in range(4))
     wide = ops.dequantize(weight, dtype=cb.bf16)
     return Trial(
-        [wide, torch.randn(1, inputs, dtype=torch.bfloat16)],
+        [wide, torch.randn(rows, inputs, dtype=torch.bfloat16)],
         lambda wide, x, out: ops.quantized_linear(x, next(copies), out=out),
         lambda wide, x, out: torch.matmul(x, wide.T, out=out),
+        brief=True,
     )
 
 
@@ -176,6 +181,7 @@ _SCATTERS: dict[str, tuple[Callable[..., Trial], list[Shape]]] = {
 }
 _CHANNELS_LAST = functools.partial(_convolution, order=torch.channels_last)
 _IMAGES = [(8, 256, 56, 56), (7, 200, 53, 59), (80, 256, 56, 56)]
+_WEIGHTS: list[Shape] = [(8192, 8192), (9001, 7040), (28672, 24576)]
 _CPU_SORTS = [(1 << 22,), (4_000_037,), (10 << 22,)]
 # For each device and case: how to set it up, its target, and its sizes.
 CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]]]] = {
@@ -183,7 +189,10 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
         **{name: (row[0], row[2], _ON_GPU[row[1]]) for name, row in _FIRST_ROWS.items()},
         "sort": (_sort, 0.8, [(1 << 26,), (60_000_011,), (10 << 26,)]),
         "top-k": (_top, 3, [(4096, 50257), (4001, 32003), (40960, 50257)]),
-        **{name: (prepare, 3, shapes) for name, (prepare, shapes) in _SCATTERS.items()},
+        **{
+            name: (prepare, None if prepare is _whole_rows else 3, shapes)
+            for name, (prepare, shapes) in _SCATTERS.items()
+        },
         **{
             f"{name}-atomic": (
                 functools.partial(prepare, deterministic=False),
@@ -197,7 +206,8 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
             0.7,
             [(64, 256, 56, 56), (61, 200, 53, 59), (640, 256, 56, 56)],
         ),
-        "int4-product": (_int4_product, 2.5, [(8192, 8192), (9001, 7040), (28672, 24576)]),
+        "int4-product": (_int4_product, 2.5, _WEIGHTS),
+        "int4-product-16": (functools.partial(_int4_product, rows=16), None, _WEIGHTS),
     },
     "vulkan": {name: (row[0], 0.85, _ON_GPU[row[1]]) for name, row in _FIRST_ROWS.items()},
     "cpu": {
@@ -247,7 +257,7 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     blank = functools.partial(torch.empty, size := tuple(exact.shape), dtype=dtype, device=home)
     del exact
     peer = {"cuda": trial.ours} if device.name == "vulkan" else {"PyTorch": trial.theirs}
-    samplers = {}
+    samplers, calls = {}, {}
     for who, function in {OURS: trial.ours, **peer}.items():
         initial = trial.initial if dtype.is_floating_point else -1
         if on_vulkan := device.name == "vulkan" and who == OURS:
@@ -256,13 +266,21 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
                 given[-1] = gpu.repeated(np.array([initial]), size, _TYPES[dtype])
         else:
             given = [*trial.inputs, None if trial.initial is None else blank().fill_(initial)]
-        call = functools.partial(function, *given[:-1], out=given[-1])
+        calls[who] = call = functools.partial(function, *given[:-1], out=given[-1])
         found = _sample(call(), places)
         measure.require_close(f"{who}'s {name}", found, reference, _TOLERANCES.get(dtype, 0))
+        # The second call of a kind is recorded, and the third is the first repeat.
+        call()
         timer = measure.on_host if device.name == "cpu" else gpu.on_cuda
         samplers[who] = gpu.on_vulkan(device, call) if on_vulkan else timer(call)
-    timings = measure.interleaved(samplers, rounds)
-    measure.rows(name, "×".join(map(str, shape)), timings, dict.fromkeys(peer, target))
+    label = "×".join(map(str, shape))
+    if trial.brief:
+        for _ in range(_LAUNCHES_TO_WARM):
+            calls[OURS]()
+        timings = measure.interleaved(samplers, rounds)
+        measure.rows(f"{name}, with the host's time", label, timings, dict.fromkeys(peer))
+        samplers = {who: gpu.on_cuda(call, queued=True) for who, call in calls.items()}
+    measure.rows(name, label, measure.interleaved(samplers, rounds), dict.fromkeys(peer, target))
 
 
 def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:

@@ -12,7 +12,7 @@ import cubelet as cb
 import cubins
 from cubelet import ops
 from cubelet.ops._launching import kernel_for
-from cubelet.ops._quantisation import blocks, linear, streamed, tiled
+from cubelet.ops._quantisation import blocks, fed, linear, streamed, tiled
 from cubelet.ops._quantisation.formats import FORMATS
 from cubelet.ops._quantisation.weights import Weights
 from cubelet.ops._recipes import Recipes
@@ -214,6 +214,7 @@ def assert_product(found, x, q, bias, dtype):
 @pytest.fixture
 def schedule(request, monkeypatch):
     monkeypatch.setattr(linear, "_streams", lambda *_: request.param == "streamed")
+    monkeypatch.setattr(fed, "feeding", lambda *_: None)
     monkeypatch.setattr(linear, "_RECIPES", Recipes(linear._recipe))
 
 
@@ -238,6 +239,45 @@ def test_a_product_is_that_with_the_dequantised_weight(schedule, format, draw, d
         x, q, bias, dtype=dtype, out=draw.out((*x.shape[:-1], width), dtype)
     )
     assert_product(found, x, q, bias, dtype)
+
+
+@pytest.mark.meant_for("cubins")
+@pytest.mark.parametrize(
+    ("format", "block_size", "rows", "depth", "dtype"),
+    [
+        ("int4", 128, (1,), 1408, BF16),
+        ("int4", 32, (2, 4), 352, "f2"),
+        ("int4", None, (19,), 192, BF16),
+        ("int8", 64, (2,), 576, BF16),
+        ("e4m3", 32, (9,), 160, "f2"),
+        ("e2m1", 256, (), 640, "f2"),
+    ],
+)
+def test_weights_are_fed_to_matrix_hardware_exactly(
+    device, draw, monkeypatch, format, block_size, rows, depth, dtype
+):
+    card, feeding, plans = cubins.device("cuda-sm80"), fed.feeding, []
+    monkeypatch.setattr(fed, "feeding", lambda *a: plans.append(feeding(*a[:-1], card)) or plans[0])
+    monkeypatch.setattr(linear, "_RECIPES", Recipes(linear._recipe))
+    q, x = drawn(draw, (37, depth), format, block_size), draw.values((*rows, depth), dtype)
+    bias = draw.values((37,))
+    found = ops.quantized_linear(x, q, bias, dtype="f4", out=draw.out((*rows, 37), "f4"))
+    assert plans[0] is not None
+    assert_product(found, x, q, bias, "f4")
+    x[..., -1] = np.inf
+    with np.errstate(invalid="ignore"):
+        assert_same(ops.quantized_linear(x, q, dtype="f4"), x.astype("f4") @ numbers_of(q).T)
+
+
+@pytest.mark.parametrize("dtype", [cb.f16, cb.bf16])
+def test_int4_weights_are_decoded_two_at_a_time(dtype):
+    plan = fed.feeding(FORMATS["int4"], (1, 64, 4096), 128, dtype, cubins.device("cuda-sm90"))
+    values, scales = cb.empty((64, 2048), cb.u8), cb.empty((64, 32))
+    weights = Weights(values, scales, cb.FastDivmod(128), np.uint32(15))
+    launch = kernel_for(fed.fed, plan)[(4, 1), cb.planes(plan.planes)]
+    x, out = cb.empty(4096, dtype), cb.empty(64)
+    code = launch.compile(x, weights, None, out, plan, target="cuda-sm90").code
+    assert f"fma.rn.{dtype}x2" in code and f"cvt.rn.{dtype}x2" not in code
 
 
 @pytest.mark.full
@@ -282,7 +322,7 @@ def test_a_vector_product_reads_its_weights_by_wide_loads(target):
     if device.is_simd:
         assert f"load <{device.plane_dim} x i8>" in code and "gather" not in code
     else:
-        assert code.count("*(Pack<u32, 4>*)") == 2 * plan.columns
+        assert code.count("*(Pack<u32, 4>*)") == plan.columns
 
 
 def test_empty_products():

@@ -23,6 +23,12 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 _builtins = operator.attrgetter("__builtins__")
 
 
+def _is_frozen(holder: object, name: str) -> bool:
+    """Whether this is a field of a frozen dataclass."""
+    parameters: Dynamic = getattr(type(holder), "__dataclass_params__", None)
+    return parameters is not None and parameters.frozen and name in getattr(holder, "__dict__", ())
+
+
 def _same(now: object, then: object) -> bool:
     reader = Reader()
     return reader.read(now) == fingerprint(then) and not reader.mutable
@@ -124,6 +130,12 @@ class Dependencies:
                 return value
             if not self.is_foreign(holder):
                 return value
+        if (
+            is_sealed(type(holder).__module__)
+            and type(value) in _PLAIN
+            and _is_frozen(holder, name)
+        ):
+            return value
         if is_sealed(type(holder).__module__) and hasattr(holder, "__array__"):
             if name not in ("shape", "ndim", "size", "dtype", "itemsize"):
                 self.watch(holder)

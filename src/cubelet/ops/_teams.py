@@ -181,7 +181,7 @@ def tree(items: Sequence[Dynamic], combine: Callable[..., Dynamic]) -> Dynamic:
 
 
 @func
-def choose(condition: Dynamic, a: State, b: State) -> State:
+def choose(condition: Dynamic, a: Sequence[Dynamic], b: Sequence[Dynamic]) -> State:
     return tuple(where(condition, x, y) for x, y in zip(a, b, strict=True))
 
 

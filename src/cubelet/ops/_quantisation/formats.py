@@ -121,6 +121,22 @@ class Format:
             size |= size + 0x80 * both & 0x4000 * both
         return f32(bitcast(u16((size | signed & 0x8000 * both) >> half), f16))
 
+    def paired_order(self, count: int) -> list[int]:
+        """The position of each element that `paired` gives."""
+        if self.bits == 8 or self.small is not None:
+            return list(range(count))
+        return [word + k // 2 + k % 2 * 4 for word in range(0, count, 8) for k in range(8)]
+
+    @func
+    def paired(self, words: Sequence[Dynamic], dtype: DType, mask: Dynamic) -> list[Dynamic]:
+        """`elements` in a 16-bit float, which is exact. Int4's come from both halves of a word."""
+        if self.bits == 8 or self.small is not None:
+            return [dtype(x) for x in self.elements(words, 4 * len(words), mask)]
+        base, code, both = *((1024, 0x6400) if dtype is f16 else (128, 0x4300)), 0x10001
+        pairs = [w >> at & mask * both ^ (code | 8) * both for w in words for at in (0, 4, 8, 12)]
+        halves = [bitcast(u16(pair >> half), dtype) for pair in pairs for half in (0, 16)]
+        return [dtype(half - (base + 8)) for half in halves]
+
     @func
     def numbers(
         self, words: Sequence[Dynamic], count: int, scale: Dynamic, mask: Dynamic = None

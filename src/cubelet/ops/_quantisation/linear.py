@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from cubelet.ops._axes import Shape
 from cubelet.ops._copies import copy_into, reshaped
 from cubelet.ops._launching import kernel_for, quick_entry_point
 from cubelet.ops._operands import operand
-from cubelet.ops._quantisation import streamed, tiled
+from cubelet.ops._quantisation import fed, streamed, tiled
 from cubelet.ops._quantisation.record import Layout, Quantized, require_quantized, require_type
 from cubelet.ops._quantisation.weights import Weights
 from cubelet.ops._recipes import Recipes
@@ -118,10 +119,14 @@ def _recipe(
     divisor = None if block is None else FastDivmod(block)
     mask = np.uint32(2**format.bits - 1)
     kind = rows.dtype, rows.ndim, tensors[2].dtype, dtype, block is None, bias is None
-    if _streams(count, rows.dtype, device) or not depth:
-        few = streamed.streaming(format, (count, width, depth), block, device)
+    sizes = count, width, depth
+    schedule: Callable[..., None] = fed.fed
+    few: Dynamic = fed.feeding(format, sizes, block, rows.dtype, device) if depth else None
+    if few is None and (_streams(count, rows.dtype, device) or not depth):
+        schedule, few = streamed.streamed, streamed.streaming(format, sizes, block, device)
+    if few is not None:
         grid = -(-width // few.columns), -(-count // few.rows)
-        launch = kernel_for(streamed.streamed, (few, kind))[grid, Planes(few.planes)]
+        launch = kernel_for(schedule, (few, kind))[grid, Planes(few.planes)]
         return _Recipe(shape, dtype, launch, few, divisor, mask)
     many = tiled.cheapest(tiled.tilings(format, block, rows.dtype, device), count, width, device)
     kernel = kernel_for(tiled.tiled, (many, kind))

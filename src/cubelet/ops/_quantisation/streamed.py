@@ -34,9 +34,6 @@ from cubelet.ops._quantisation.weights import Weights
 _MOST_ROWS, _MOST_TURNS, _MOST_PLANES = 4, 4, 8
 # The planes that a GPU's processor holds, given this kernel's registers.
 _RESIDENT_PLANES = 16
-_AHEAD, _COLUMNS = True, 8
-# For each turn a run of each column, and each column's scale.
-_Fetched = tuple[list[list[Dynamic]], list[Dynamic]]
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,6 @@ class Streaming:
     lanes: int
     turns: int
     run: int
-    # Whether a chunk is read while the one before it is multiplied.
-    ahead: bool
 
     @property
     def chunk(self) -> int:
@@ -71,43 +66,30 @@ def streaming(
         # A byte for each lane is one widening load, and a register's weights then have one scale.
         lanes = 1 if in_block % device.plane_dim else device.plane_dim
         turns, columns = math.gcd(in_block // lanes, _MOST_TURNS), 4 if rows < 3 else 2
-        return interned(Streaming(format, rows, columns, 1, lanes, turns, 1, False))
-    run, columns = math.gcd(in_block, VECTOR_BYTES), _COLUMNS if rows < 3 else 4
+        return interned(Streaming(format, rows, columns, 1, lanes, turns, 1))
+    run, columns = math.gcd(in_block, VECTOR_BYTES), 8 if rows < 3 else 4
     steps = depth // (run * format.per_byte * device.plane_dim)
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     planes = max(min(room, steps, _MOST_PLANES, device.max_cube_dim // device.plane_dim), 1)
-    return interned(
-        Streaming(format, rows, columns, 1 << planes.bit_length() - 1, 1, 1, run, _AHEAD)
-    )
-
-
-@func
-def _run_number(plan: Streaming, chunk: Dynamic, turn: int) -> Dynamic:
-    return (chunk * plan.turns + turn) * plan.lanes + UNIT_POS % plan.lanes
-
-
-@func
-def _fetch(plan: Streaming, weights: Weights, columns: list[Dynamic], chunk: Dynamic) -> _Fetched:
-    numbers = [_run_number(plan, chunk, turn) for turn in range(plan.turns)]
-    runs = [[weights.run(column, number, plan.run) for column in columns] for number in numbers]
-    return runs, [weights.scale(column, chunk * plan.chunk) for column in columns]
+    return interned(Streaming(format, rows, columns, 1 << planes.bit_length() - 1, 1, 1, run))
 
 
 @func
 def _of_chunk(
-    plan: Streaming, lines: list[Dynamic], fetched: _Fetched, mask: Dynamic, chunk: Dynamic
+    plan: Streaming, lines: list[Dynamic], weights: Weights, columns: list[Dynamic], chunk: Dynamic
 ) -> list[Dynamic]:
-    """This lane's share of each sum of products."""
+    """This lane's share of each sum of products, before scaling."""
     sums, length = [f32(0)] * (plan.rows * plan.columns), plan.run * plan.format.per_byte
-    for turn, runs in enumerate(fetched[0]):
-        number = _run_number(plan, chunk, turn)
-        decoded = [plan.format.elements(run, plan.run, mask) for run in runs]
+    for turn in tuple(range(plan.turns)):
+        number = (chunk * plan.turns + turn) * plan.lanes + UNIT_POS % plan.lanes
+        runs = [weights.run(column, number, plan.run) for column in columns]
+        decoded = [plan.format.elements(run, plan.run, weights.mask) for run in runs]
         given = [[f32(line[number * length + k]) for k in range(length)] for line in lines]
         # Every run is needed at once, so that a GPU's assembler does not put off loading some.
         for k in tuple(range(length)):
             products = [numbers[k] * each[k] for numbers in given for each in decoded]
             sums = [total + product for total, product in zip(sums, products, strict=True)]
-    return [total * f32(fetched[1][spot % plan.columns]) for spot, total in enumerate(sums)]
+    return sums
 
 
 def streamed(
@@ -120,14 +102,10 @@ def streamed(
     columns = [weights.row(left + j) for j in range(plan.columns)]
     sums, chunks = [f32(0)] * (plan.rows * plan.columns), depth // plan.chunk
     team, teams = UNIT_POS // plan.lanes, CUBE_DIM // plan.lanes
-    if team < chunks:
-        ahead: Dynamic = _fetch(plan, weights, columns, team) if plan.ahead else None
-        for chunk in range(team, chunks, teams):
-            fetched = ahead or _fetch(plan, weights, columns, chunk)
-            if plan.ahead and chunk + teams < chunks:
-                ahead = _fetch(plan, weights, columns, chunk + teams)
-            parts = _of_chunk(plan, lines, fetched, weights.mask, chunk)
-            sums = [total + part for total, part in zip(sums, parts, strict=True)]
+    for chunk in range(team, chunks, teams):
+        scales = [f32(weights.scale(column, chunk * plan.chunk)) for column in columns]
+        for spot, part in enumerate(_of_chunk(plan, lines, weights, columns, chunk)):
+            sums[spot] += part * scales[spot % plan.columns]
     for k in range(chunks * plan.chunk + team, depth, teams):
         for j, column in enumerate(columns):
             weight = weights.element(plan.format, column, k) * f32(weights.scale(column, k))
@@ -135,13 +113,13 @@ def streamed(
                 sums[i * plan.columns + j] += where(
                     UNIT_POS % plan.lanes == 0, weight * f32(line[k]), 0
                 )
-    partial, sums = shared((PLANE_COUNT, len(sums)), f32), [plane_sum(each) for each in sums]
+    parts, sums = shared((PLANE_COUNT, len(sums)), f32), [plane_sum(each) for each in sums]
     if UNIT_POS_PLANE == 0:
         for spot, each in enumerate(sums):
-            partial[PLANE_POS, spot] = each
+            parts[PLANE_POS, spot] = each
     sync_cube()
     for spot in range(UNIT_POS, len(sums), CUBE_DIM):
         row, column = top + spot // plan.columns, left + spot % plan.columns
         if row < count and column < out.shape[-1]:
-            total = sum(partial[plane, spot] for plane in range(PLANE_COUNT)) * plan.format.gain
+            total = sum(parts[plane, spot] for plane in range(PLANE_COUNT)) * plan.format.gain
             out[*unravel(row, batch), column] = total if bias is None else total + f32(bias[column])

@@ -9,9 +9,9 @@ import hashlib
 from collections.abc import Sequence
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Const, Op, Operation, Value
+from cubelet.ir.nodes import Const, Op, Operation, Value, const, integer
 from cubelet.ir.products import DEPTH_BYTES, GROUP_PRODUCT, PLANE_PRODUCT, GroupProduct, Source
-from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, Type
+from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, U16, U32, Type
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda.values import INLINE, Values
 
@@ -26,6 +26,42 @@ def _places(numbers: Sequence[int]) -> str:
     return "{" + ", ".join(f"%{k}" for k in numbers) + "}"
 
 
+def _source(value: Value | None, kind: Operation) -> Value | None:
+    """The first operand of the operation that made the value, if that is of this kind."""
+    return operands[0] if value is not None and (operands := value.made_by(kind)) else None
+
+
+def _shifted_by_16(value: Value | None, kind: Operation) -> Value | None:
+    operands = None if value is None else value.made_by(kind)
+    return operands[0] if operands and integer(operands[1]) == 16 else None
+
+
+def _half_plus_constant(item: Value) -> tuple[Value, int] | None:
+    """If a 16-bit float is the low half of a word plus a constant: the word, and those bits."""
+    wide = _source(item, ops.NARROW)
+    for kind, sign in (ops.ADD, 1), (ops.SUB, -1):
+        if wide is None or not (terms := wide.made_by(kind)) or not isinstance(terms[1], Const):
+            continue
+        if item.type is BF16:
+            half = _source(_shifted_by_16(_source(terms[0], ops.BITCAST), ops.SHL), ops.CAST)
+        else:
+            narrow = _source(terms[0], ops.EXTEND)
+            half = _source(narrow, ops.BITCAST) if narrow and narrow.type is F16 else None
+        word, number = _source(half, ops.CAST), sign * float(terms[1].number)
+        if half and word and (half.type, word.type) == (U16, U32):
+            constant = const(item.type, number)
+            return (word, constant.bits) if constant.number == number else None
+    return None
+
+
+def _halves_plus_constants(low: Value, high: Value) -> tuple[Value, int] | None:
+    """One instruction adds to both halves of a word. A sum by way of f32 rounds the same."""
+    first, second = _half_plus_constant(low), _half_plus_constant(high)
+    if first and second and _shifted_by_16(second[0], ops.SHR) is first[0]:
+        return first[0], first[1] | second[1] << 16
+    return None
+
+
 class Products:
     def __init__(self, values: Values) -> None:
         self.values = values
@@ -37,6 +73,15 @@ class Products:
         type, values = items[0].type, self.values
         if type is F32:
             return f"__float_as_uint({values[items[0]]})"
+        if type.size == 2 and (found := _halves_plus_constants(*items)):
+            name, ones = f"plus_{type}x2", const(type, 1).bits * 0x10001
+            values.require(
+                f"{INLINE} u32 {name}(u32 a, u32 b) {{\n    u32 r;\n"
+                f'    asm("fma.rn.{type}x2 %0, %1, %2, %3;"\n'
+                f'        : "=r"(r) : "r"(a), "r"({ones}u), "r"(b));\n'
+                "    return r;\n}"
+            )
+            return f"{name}({values[found[0]]}, {found[1]}u)"
         sources = [item.made_by(ops.NARROW) for item in items]
         if type.size == 2 and all(sources):
             name = f"to_{type}x2"
