@@ -89,7 +89,7 @@ def _top(*shape: int) -> Trial:
 
 
 @contextlib.contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
+def determinism(wanted: bool) -> Iterator[None]:
     torch.use_deterministic_algorithms(wanted)
     try:
         yield
@@ -107,7 +107,7 @@ def _scatter(
     shape[axis] = bins
 
     def theirs(index: torch.Tensor, src: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        with _determinism(deterministic and out is not None):
+        with determinism(deterministic and out is not None):
             return (src.new_zeros(shape) if out is None else out).scatter_add_(axis, index, src)
 
     return Trial(
@@ -131,7 +131,7 @@ def _convolution(*shape: int, dtype: torch.dtype, order: torch.memory_format) ->
 def _int4_product(outputs: int, inputs: int, rows: int = 1) -> Trial:
     """The peer multiplies by the same weights in bf16. Ours would fit the cache, so it cycles."""
     weight = ops.quantize(torch.randn(outputs, inputs), "int4", block_size=128, scale_dtype=cb.bf16)
-    copies = itertools.cycle(copy.deepcopy(weight) for _ in range(4))
+    copies = itertools.cycle([copy.deepcopy(weight) for _ in range(4)])
     wide = ops.dequantize(weight, dtype=cb.bf16)
     return Trial(
         [wide, torch.randn(rows, inputs, dtype=torch.bfloat16)],
@@ -153,17 +153,19 @@ _FIRST_ROWS: dict[str, tuple[Callable[..., Trial], str, float, float]] = {
     "softmax-f32": (_softmax, "rows", 1.3, 1),
     "softmax-bf16": (functools.partial(_softmax, dtype=torch.bfloat16), "rows", 2, 1),
     "layer-norm-f32": (_layer_norm, "rows", 1.1, 1),
-    "cumsum": (_lines(ops.cumulative_sum, torch.cumsum, None), "vector", 1.1, 1.5),
+    "cumsum": (_lines(ops.cumulative_sum, torch.cumsum, None), "scan", 1.1, 1.5),
     "cumsum-rows": (_lines(ops.cumulative_sum, torch.cumsum, 1), "square", 1.6, 1.5),
     "transpose": (_transpose, "square", 2.5, 2),
 }
 _ON_GPU = {
     "vector": gpu.VECTORS,
+    # PyTorch's scan of a longer vector reads out of bounds.
+    "scan": [*gpu.VECTORS[:2], (1 << 30,)],
     "square": [(16384, 16384), (16001, 15003), (51808, 51808)],
     "rows": gpu.MATRICES,
 }
 _ON_CPU: dict[str, list[Shape]] = {
-    "vector": [(1 << 24,), (16_000_003,), (10 << 24,)],
+    **{kind: [(1 << 24,), (16_000_003,), (10 << 24,)] for kind in ("vector", "scan")},
     "square": [(4096, 4096), (4001, 4099), (12960, 12960)],
     "rows": [(4096, 1024), (4001, 1003), (40960, 1024)],
 }

@@ -64,7 +64,7 @@ def _trials(device_name: str) -> Iterator[tuple[str, Trial]]:
         "scatter, bf16",
         _pair(
             lambda x, index: ops.scatter(x, index, x),
-            lambda x, index: x.scatter_add(0, index, x),
+            library.determinism(True)(lambda x, index: x.scatter_add(0, index, x)),
             x.bfloat16(),
             index,
         ),

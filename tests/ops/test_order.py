@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import cubelet as cb
 from cubelet.ops._operands import operand
-from cubelet.ops._order import radix, selection, serial, tiled
+from cubelet.ops._order import narrowing, radix, selection, serial, tiled
 from draws import FLOATS, INTEGERS, examples, is_float
 
 TYPES = [*FLOATS, *INTEGERS, "?", "f4", "f4"]
@@ -167,7 +167,7 @@ def test_topk_of_any_axis_of_any_tensor(device, draw):
 
 @pytest.mark.parametrize(
     ("length", "k", "most_blocks"),
-    [(300, 7, 64), (2500, 900, 128), (2500, 9, 128), (5003, 3, 8), (1290, 40, 4), (1500, 100, 2)],
+    [(300, 7, 64), (2500, 900, 128), (2500, 9, 128), (5003, 3, 8), (1290, 40, 4), (1500, 800, 2)],
     ids=["short", "no-blocks", "blocks", "chunks", "chunks-no-blocks", "sorted"],
 )
 def test_topk_by_each_strategy(device, draw, monkeypatch, length, k, most_blocks):
@@ -187,6 +187,18 @@ def test_topk_of_keys_that_rise_fall_tie_or_crowd_at_the_end(device, draw):
     rising = np.arange(2113, dtype="f4")
     late = np.where(rising > 2105, np.float32(np.nan), draw.values(2113))
     check_topk(np.stack([rising, -rising, rising * 0, rising // 50, rising % 64, late]), 12)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("f4", 700), ("u1", 1050), ("i8", 333), ("f2", 500), ("?", 901)]
+)
+def test_topk_of_more_than_a_chunk_can_keep(device, draw, monkeypatch, dtype, k):
+    calls, keep_first = [], narrowing.keep_first
+    monkeypatch.setattr(narrowing, "keep_first", lambda *a: calls.append(keep_first(*a)))
+    monkeypatch.setattr(narrowing, "_LEAST_CHUNK", 450)
+    monkeypatch.setattr(selection, "_MOST_BLOCKS", 8)
+    check_topk(awkward(draw, (2, 2100), dtype), k, largest=draw.flag())
+    assert calls
 
 
 def test_topk_of_a_vocabulary(draw):

@@ -45,7 +45,8 @@ _NARROW = 8
 _SIMD_TEAMS, _SIMD_STRIPS, _SIMD_PART, _STRIP = 256, 64, 1 << 14, 1024
 # A GPU's processor holds this many units, and several waves of them even out the end.
 _RESIDENT_UNITS, _WAVES = 2048, 4
-_SINGLE_LOADS = 8
+# A unit that is alone on a line of this length keeps twice as many loads in flight.
+_LONG_COLUMN = 256
 # The rest of 1 MiB is for the rounds that join the parts.
 SCRATCH_BYTES = 7 << 17
 
@@ -214,7 +215,8 @@ def reducing_team(x: Operand, kept: int, device: Device) -> Team:
     wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
     if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
         return interned(Team(scope, 1, _STRIP // device.plane_dim, 1, 8))
-    return team_of(scope, device, run, _SINGLE_LOADS if run == 1 else 4)
+    deep = scope is Scope.UNIT and not device.is_simd and x.shape[-1] >= _LONG_COLUMN
+    return team_of(scope, device, run, 4 if run > 1 else 16 if deep else 8)
 
 
 def full_run(dtype: DType) -> int:
@@ -259,12 +261,16 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
 
     On the CPU it does not depend on the number of threads, so neither do the results.
     """
+    most = SCRATCH_BYTES // (lines * state_bytes)
     if device.is_simd:
         teams = _SIMD_TEAMS * (device.plane_dim if team.scope is Scope.UNIT else 1)
         teams = _SIMD_STRIPS * _STRIP if team.in_step else teams
     else:
         teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
-    return max(1, min(teams // lines, SCRATCH_BYTES // (lines * state_bytes)))
+        if team.scope is Scope.UNIT and most * lines < teams:
+            # A second wave would be mostly empty, so make one that fits whatever its registers.
+            teams = _RESIDENT_UNITS // 2 * processors(device)
+    return max(1, min(teams // lines, most))
 
 
 def least_steps(team: Team, device: Device) -> int:

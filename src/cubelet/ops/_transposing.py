@@ -26,7 +26,7 @@ from cubelet.std.division import FastDivmod
 
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
-_SIMD_SIDE, _SIDES, _UNITS = 128, (64, 32), 256
+_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
 
 
 @func
@@ -120,7 +120,7 @@ def tiled_copy(target: Operand, source: Operand) -> bool:
         side = next(
             (n for n in _SIDES if n * (n + 1) <= room and n <= min(target.shape[-2:])), _SIDES[-1]
         )
-        function, units = _through_shared, min(_UNITS, device.max_cube_dim)
+        function, units = _through_shared, min(_LINES_AT_ONCE * side, device.max_cube_dim)
     tiles = (*target.shape[:-2], *(-(-size // side) for size in target.shape[-2:]))
     kernel = kernel_for(function, (side, len(tiles), source.dtype, target.dtype))
     kernel[math.prod(tiles), units](source.value, target.value, divisors(tiles), side)

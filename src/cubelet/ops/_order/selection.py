@@ -7,7 +7,6 @@ hold all the elements wanted, so only they are read again, whatever the keys are
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
@@ -17,47 +16,31 @@ from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import minimum, where
-from cubelet.lang.values.atomics import atomic_add
-from cubelet.lang.values.casts import cast
 from cubelet.lang.values.planes import (
-    assume_uniform,
-    plane_any,
-    plane_broadcast,
-    plane_exclusive_sum,
-    plane_inclusive_sum,
     plane_min,
-    plane_sum,
     sync_cube,
 )
 from cubelet.lang.values.positions import (
-    CUBE_DIM,
     CUBE_POS,
     PLANE_COUNT,
     PLANE_DIM,
     PLANE_POS,
-    UNIT_POS,
     UNIT_POS_PLANE,
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._numbers import count_type
-from cubelet.ops._order import pairwise, rounds
-from cubelet.ops._order.keys import Order, digit_of
+from cubelet.ops._order import narrowing, pairwise, rounds
+from cubelet.ops._order.keys import Order
 from cubelet.ops._order.lines import Lines, cube_units, launch
 from cubelet.ops._order.radix import sort_lines
+from cubelet.ops._order.thresholds import RADIX, WIDTH, select
 from cubelet.runtime.placement import place
-from cubelet.std.cubes import cube_exclusive_sum
 
-_WIDTH = 8
-_RADIX = 1 << _WIDTH
 _MOST_BLOCKS = 2048
 # How many loads a unit has in flight while it reads the blocks.
 _LOADS = 8
 # On a GPU, one plane takes a chunk of up to this many elements for each lane.
 _PLANE_STEPS = 32
-
-# Functions of where a plane's lanes start, so that the compiler sees that they read neighbours.
-_Keys = Callable[[Dynamic], Dynamic]
-_Keep = Callable[[Dynamic, Dynamic], None]
 
 
 @dataclass(frozen=True)
@@ -66,91 +49,6 @@ class _Plan:
     # The length of a block, or None if k blocks would be much of the chunk.
     block: int | None
     most_blocks: int
-
-
-@func
-def _stretch(count: Dynamic) -> Dynamic:
-    """The steps of this plane, which takes a contiguous share."""
-    share = (count + CUBE_DIM - 1) // CUBE_DIM * PLANE_DIM
-    return range(PLANE_POS * share, minimum((PLANE_POS + 1) * share, count), PLANE_DIM)
-
-
-@func
-def _digit_holding(rank: Dynamic, bins: Tensor) -> tuple[Dynamic, Dynamic, Dynamic]:
-    """The digit of the key that has this rank from 1, its rank there, and that digit's count."""
-    first, here = 0, bins[UNIT_POS_PLANE]
-    while (total := plane_sum(here)) < rank:
-        rank, first = rank - total, first + PLANE_DIM
-        here = bins[first + UNIT_POS_PLANE]
-    through = plane_inclusive_sum(here)
-    lane = plane_sum(where(through < rank, 1, 0))
-    return first + lane, rank - plane_broadcast(through - here, lane), plane_broadcast(here, lane)
-
-
-@func
-def _threshold(
-    keys: _Keys, count: Dynamic, wanted: Dynamic, bound: Dynamic, bins: Tensor, order: Order
-) -> tuple[Dynamic, Dynamic, Dynamic]:
-    """Radix selection: the keys wanted are those below a range, and the first so many inside it."""
-    for turn in unroll(range(bins.shape[0])):
-        for digit in range(UNIT_POS, _RADIX, CUBE_DIM):
-            bins[turn, digit] = 0
-    sync_cube()
-    low, high, ties = order.unsigned(0), order.unsigned(bound), i32(wanted)
-    for turn in range(bins.shape[0]):
-        shift = _WIDTH * (bins.shape[0] - 1 - turn)
-        for first in _stretch(count):
-            if first + UNIT_POS_PLANE < count:
-                key = keys(first)
-                if key - low <= high - low:
-                    atomic_add(bins[turn], digit_of(key, shift, _RADIX), 1)
-        sync_cube()
-        digit, ties, inside = _digit_holding(ties, bins[turn])
-        step = order.unsigned(1) << cast(shift, order.unsigned)
-        low += cast(digit, order.unsigned) * step
-        high = minimum(high, low + (step - 1))
-        if assume_uniform(inside == ties):
-            break
-    return low, high, ties
-
-
-@func
-def _select(
-    keys: _Keys,
-    keep: _Keep,
-    count: Dynamic,
-    wanted: Dynamic,
-    bound: Dynamic,
-    bins: Tensor,
-    order: Order,
-) -> Dynamic:
-    """Keep the first keys in order, none of which is above `bound`, and give a tighter bound."""
-    low, high, ties = _threshold(keys, count, wanted, bound, bins, order)
-
-    def classes(first: Dynamic) -> tuple[Dynamic, Dynamic]:
-        is_below, is_inside = False, False
-        if first + UNIT_POS_PLANE < count:
-            key = keys(first)
-            is_below, is_inside = key < low, key - low <= high - low
-        return i32(is_below), i32(is_inside)
-
-    below, inside = i32(0), i32(0)
-    if PLANE_COUNT > 1:
-        for first in _stretch(count):
-            is_below, is_inside = classes(first)
-            below, inside = below + is_below, inside + is_inside
-        below, inside = (plane_broadcast(cube_exclusive_sum(n), 0) for n in (below, inside))
-    for first in _stretch(count):
-        is_below, is_inside = classes(first)
-        # One sum serves both, as a plane has far fewer than 2**16 lanes.
-        both = is_below | where(inside < ties, is_inside << 16, 0)
-        if plane_any(both != 0):
-            before, total = plane_exclusive_sum(both), plane_sum(both)
-            tied = inside + (before >> 16)
-            if is_below | is_inside & (tied < ties):
-                keep(first, below + (before & 0xFFFF) + minimum(tied, ties))
-            below, inside = below + (total & 0xFFFF), inside + (total >> 16)
-    return high
 
 
 @func
@@ -184,7 +82,7 @@ def _keep_first(
     line, part = divmod(CUBE_POS, chunks)
     x = source.elements[line, part * chunk : (part + 1) * chunk]
     count, wanted, bound = len(x), minimum(k, len(x)), order.unsigned(order.last)
-    bins = shared((-(-order.bits // _WIDTH), _RADIX), i32)
+    bins = shared((-(-order.bits // WIDTH), RADIX), i32)
     if block is not None:
         least = shared(plan.most_blocks, order.unsigned)
         chosen = shared(plan.most_blocks // 2, i32)
@@ -195,7 +93,7 @@ def _keep_first(
 
         blocks = (count + block - 1) // block
         taken = minimum(wanted, blocks)
-        tighter = _select(
+        tighter = select(
             lambda first: least[first + UNIT_POS_PLANE], choose, blocks, taken, bound, bins, order
         )
         bound = where(taken == wanted, tighter, bound)
@@ -210,12 +108,12 @@ def _keep_first(
         at = position(first)
         target.put(line, part * k + place, x[at], source.label(line, part * chunk + at))
 
-    _select(lambda first: order.key_of(x[position(first)]), keep, count, wanted, bound, bins, order)
+    select(lambda first: order.key_of(x[position(first)]), keep, count, wanted, bound, bins, order)
 
 
 def _blocks(device: Device, order: Order) -> tuple[int, int]:
     """A block's length, and how many of them a chunk has at most."""
-    left = device.max_shared_bytes - 4 * _RADIX * -(-order.bits // _WIDTH) - 1024
+    left = device.max_shared_bytes - 4 * RADIX * -(-order.bits // WIDTH) - 1024
     fits = left // (order.unsigned.itemsize + 2)
     return max(64 if device.is_simd else 32, device.plane_dim), min(_MOST_BLOCKS, fits)
 
@@ -238,6 +136,10 @@ def first_of_lines(source: Lines, target: Lines, order: Order) -> None:
     while (length := source.shape[1]) > pairwise.LONGEST and not _is_few(k, length, device):
         chunk = -(-length // -(-length // (block * most_blocks)))
         if 2 * k > chunk:
+            if 2 * k <= length:
+                kept = Lines(x.new(target.shape), x.new(target.shape, labels))
+                narrowing.keep_first(source, kept, order, device)
+                source = kept
             break
         chunks = -(-length // chunk)
         shape = count, (chunks - 1) * k + min(k, length - (chunks - 1) * chunk)
