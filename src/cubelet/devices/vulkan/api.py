@@ -511,6 +511,17 @@ class VkMemoryAllocateInfo(Extensible):
     ]
 
 
+class VkMemoryDedicatedAllocateInfo(Extensible):
+    __slots__ = ()
+    STRUCTURE_TYPE = 1000127001
+    _fields_ = [
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("image", c.c_uint64),
+        ("buffer", c.c_uint64),
+    ]
+
+
 class VkMemoryRequirements(c.Structure):
     __slots__ = ()
     _fields_ = [

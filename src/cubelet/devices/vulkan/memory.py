@@ -203,8 +203,10 @@ class Pool:
         request = api.VkMemoryAllocateInfo(
             allocationSize=needs.size, memoryTypeIndex=self._type.index
         )
+        # Without this, strided reads across many GiB are 20 times slower on NVIDIA's driver.
+        own = [api.VkMemoryDedicatedAllocateInfo(buffer=buffer.value)] * (size > _SLAB_BYTES)
         # `maxMemoryAllocationSize` is only what must work: drivers that report 4 GiB grant more.
-        result = vk.vkAllocateMemory(device, loader.chain(request, flags), None, memory)
+        result = vk.vkAllocateMemory(device, loader.chain(request, flags, *own), None, memory)
         if result < 0:
             vk.vkDestroyBuffer(device, buffer.value, None)
             return self._refused(result)

@@ -45,8 +45,9 @@ from cubelet.std.matrices.products import mma
 _QUAD, _HALF = 4, STRIP // 2
 _MOST_ROWS, _MOST_PLANES, _LEAST_RUN = 32, 16, 4
 # The planes that a processor holds with one strip each, given this kernel's registers.
-_RESIDENT_PLANES = 20
-_AHEAD = False
+_RESIDENT_PLANES = 16
+_STRIPS = 0
+_FENCE = True
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def feeding(
     native = lowered(dtype) in device._target.capabilities.matrices.plane_products
     if not native or dtype.itemsize != 2 or left or run < _LEAST_RUN or count > _MOST_ROWS:
         return None
-    strips = 1 if count <= 2 else 2
+    strips = _STRIPS or (1 if count <= 2 else 2)
     rows, columns = next((n for n in (2, _HALF) if count <= n), STRIP), strips * STRIP
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     steps = -(-depth // (_QUAD * _QUAD * run * format.per_byte))
@@ -102,44 +103,33 @@ def _products(
 
 
 @func
-def _number(chunk: Dynamic, chunks: Dynamic) -> Dynamic:
-    """That of this lane's run in a chunk. Past the end it is the last chunk again."""
-    return min(chunk, chunks - 1) * _QUAD + UNIT_POS_PLANE % _QUAD
-
-
-@func
-def _fetch(
-    plan: Feeding, weights: Weights, columns: list[Dynamic], first: Dynamic, chunks: Dynamic
-) -> tuple[list[list[Dynamic]], list[Dynamic]]:
-    """This lane's runs of each chunk in a step, and the scales of its own chunk."""
-    numbers = [_number(first + turn, chunks) for turn in range(_QUAD)]
-    runs = [[weights.run(at, number, plan.run) for at in columns] for number in numbers]
-    own = _number(first + UNIT_POS_PLANE % _QUAD, chunks) * plan.length
-    return runs, [weights.scale(at, own) for at in columns]
-
-
-@func
 def _step(
     plan: Feeding,
     lines: list[Dynamic],
     weights: Weights,
-    fetched: tuple[list[list[Dynamic]], list[Dynamic]],
+    columns: list[Dynamic],
     first: Dynamic,
     sums: list[Dynamic],
 ) -> list[Dynamic]:
-    """Adds the products of the four chunks from `first`."""
+    """Adds the products of the four chunks from `first`. Past the end it rereads the last one."""
     chunks, each = len(lines[0]) // (_QUAD * plan.length), 2 * len(lines)
     quad, member = divmod(UNIT_POS_PLANE, _QUAD)
 
+    def number(turn: Dynamic) -> Dynamic:
+        return min(first + turn, chunks - 1) * _QUAD + member
+
     def given(turn: Dynamic) -> list[list[Dynamic]]:
-        start = _number(first + turn, chunks) * plan.length
+        start = number(turn) * plan.length
         return [[line[start + k] for k in range(plan.length)] for line in lines]
 
     def added(turn: Dynamic, parts: list[Dynamic], factors: list[Dynamic]) -> list[Dynamic]:
         totals = [sums[spot] + part * factors[spot // each] for spot, part in enumerate(parts)]
         return list(choose(first + turn < chunks, totals, sums))
 
-    runs, scales = fetched[0], [f32(scale) for scale in fetched[1]]
+    runs = [[weights.run(at, number(turn), plan.run) for at in columns] for turn in range(_QUAD)]
+    scales = [f32(weights.scale(at, number(member) * plan.length)) for at in columns]
+    if _FENCE:
+        sync_plane()
     if plan.rows < _HALF:
         right = given(quad // 2)
         kept, *others = [_products(plan, some, right, weights.mask) for some in runs]
@@ -160,15 +150,10 @@ def fed(x: Tensor, weights: Weights, bias: Dynamic, out: Tensor, plan: Comptime[
     columns = [weights.row(left + quad + j) for j in range(0, plan.columns, _HALF)]
     each, slots = 2 * len(lines), _HALF * len(lines)
     sums = [f32(0)] * (each * len(columns))
-    chunks, stride = x.shape[-1] // (_QUAD * plan.length), PLANE_COUNT * _QUAD
-    ahead: Dynamic = _fetch(plan, weights, columns, PLANE_POS * _QUAD, chunks) if _AHEAD else None
-    for first in range(PLANE_POS * _QUAD, chunks, stride):
-        fetched = ahead or _fetch(plan, weights, columns, first, chunks)
-        if _AHEAD and first + stride < chunks:
-            ahead = _fetch(plan, weights, columns, first + stride, chunks)
-        # Otherwise NVIDIA's assembler puts off the later loads, to save registers.
-        sync_plane()
-        sums = _step(plan, lines, weights, fetched, first, sums)
+    for first in range(
+        PLANE_POS * _QUAD, x.shape[-1] // (_QUAD * plan.length), PLANE_COUNT * _QUAD
+    ):
+        sums = _step(plan, lines, weights, columns, first, sums)
     partial = shared((PLANE_COUNT, slots, plan.columns + 1), f32)
     for spot, total in unroll(enumerate(sums)):
         j, i = divmod(spot, each)
