@@ -140,7 +140,11 @@ CASES: dict[str, tuple[Callable[..., Trial], float, list[tuple[int, ...]]]] = {
 
 
 def on_vulkan(device: cb.Device, run: Callable[[], object]) -> measure.Sampler:
-    return lambda: device._elapsed(lambda: [run() for _ in range(_REPEATS)]) / _REPEATS
+    def burst() -> None:
+        for _ in range(_REPEATS):
+            run()
+
+    return lambda: device._elapsed(burst) / _REPEATS
 
 
 def on_cuda(run: Callable[[], object], *, queued: bool = False) -> measure.Sampler:

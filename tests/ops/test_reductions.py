@@ -209,3 +209,10 @@ def test_more_than_2_to_the_31_elements():
     x = np.zeros(2**31 + 100, "u1")
     x[-3] = 1
     assert ops.argmax(x) == 2**31 + 97
+
+
+@pytest.mark.parametrize("shape", [(700, 13), (2, 300, 9)])
+def test_long_columns_agree_with_numpy(device, draw, shape):
+    x = draw.random.integers(0, 99, shape).astype("f4")
+    assert_array_equal(ops.sum(x, axis=-2), x.sum(-2))
+    assert_array_equal(ops.argmax(x, axis=-2), x.argmax(-2))

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet.ops import scatter
-from cubelet.ops._scatter import atomics, call, plans, private, sorting, walk
+from cubelet.ops._scatter import atomics, call, plans, private, sorting, turns, walk
 from draws import BF16, INTEGERS, assert_close, examples, is_float
 
 OPS = {
@@ -30,8 +30,9 @@ STRATEGIES = {
     "shared": atomics.in_shared_memory,
     "atomic": atomics.atomic,
     "sorted": sorting.by_sorting,
+    "turns": turns.in_turns,
 }
-ORDERED = ["walk", "privatised", "sorted"]
+ORDERED = ["walk", "privatised", "sorted", "turns"]
 ATOMIC_OPS = ["add", "or", "min", "max"]
 
 
@@ -467,6 +468,16 @@ def test_few_terms_widen_only_their_own_bins(device, draw, monkeypatch, shape, a
     assert_array_equal(scatter(x, index, src, axis, op), expected, strict=True)
     with pytest.raises(cb.KernelFault, match=f"index -1 is out of range for axis {axis}"):
         scatter(x, np.where(index == 3, -1, index), src, axis, op)
+
+
+def test_long_lines_that_lie_end_to_end_go_to_planes(monkeypatch):
+    chosen, choose = [], plans.choose
+    monkeypatch.setattr(plans, "choose", lambda *given: chosen.append(choose(*given)) or id)
+    x, index = np.empty((4096, 1000), "f4"), np.empty((4096, 1000), "i4")
+    with cb.device("check"):
+        for deterministic in True, False:
+            scatter(x, index, x.copy(), 1, deterministic=deterministic, out=x)
+    assert chosen == [turns.in_turns, atomics.in_shared_memory]
 
 
 def test_one_row_is_added_to_a_narrow_table_without_a_copy_of_it():

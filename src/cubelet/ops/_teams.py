@@ -75,6 +75,8 @@ class Team:
     ways: int
     # Distant stretches of a line that a reduction reads at once, each of which a CPU prefetches.
     streams: int = 1
+    # Whether a step's loads must all be begun first. To save registers, drivers put some off.
+    eager: bool = False
 
     @property
     def in_step(self) -> bool:
@@ -215,8 +217,9 @@ def reducing_team(x: Operand, kept: int, device: Device) -> Team:
     wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
     if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
         return interned(Team(scope, 1, _STRIP // device.plane_dim, 1, 8))
-    deep = scope is Scope.UNIT and not device.is_simd and x.shape[-1] >= _LONG_COLUMN
-    return team_of(scope, device, run, 4 if run > 1 else 16 if deep else 8)
+    if scope is Scope.UNIT and not device.is_simd and x.shape[-1] >= _LONG_COLUMN:
+        return interned(Team(scope, 1, 1, 1, 16, eager=device.plane_dim > 1))
+    return team_of(scope, device, run, 8 if run == 1 else 4)
 
 
 def full_run(dtype: DType) -> int:
@@ -267,7 +270,7 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
         teams = _SIMD_STRIPS * _STRIP if team.in_step else teams
     else:
         teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
-        if team.scope is Scope.UNIT and most * lines < teams:
+        if team.scope is Scope.UNIT and most * lines < teams and device.processors > 1:
             # A second wave would be mostly empty, so make one that fits whatever its registers.
             teams = _RESIDENT_UNITS // 2 * processors(device)
     return max(1, min(teams // lines, most))

@@ -72,7 +72,7 @@ def largest_plan(device: Device, order: Order, labels: DType | None) -> Plan:
 
 
 @func
-def _equals(digit: Dynamic, width: int) -> tuple[Dynamic, Dynamic]:
+def equals(digit: Dynamic, width: int) -> tuple[Dynamic, Dynamic]:
     """How many of the plane's lanes have this lane's digit: below it, and in all.
 
     A digit goes in pieces. Lane n works out which lanes have the piece n, and each lane then asks
@@ -103,7 +103,7 @@ def _places(digits: list[Dynamic], counters: Tensor, plan: Plan) -> list[Dynamic
         own[start + UNIT_POS_PLANE] = 0
     ranks = []
     for digit in digits:
-        below, total = _equals(digit, plan.width)
+        below, total = equals(digit, plan.width)
         sync_plane()
         earlier = own[digit]
         sync_plane()

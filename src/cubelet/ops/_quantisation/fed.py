@@ -45,9 +45,7 @@ from cubelet.std.matrices.products import mma
 _QUAD, _HALF = 4, STRIP // 2
 _MOST_ROWS, _MOST_PLANES, _LEAST_RUN = 32, 16, 4
 # The planes that a processor holds with one strip each, given this kernel's registers.
-_RESIDENT_PLANES = 16
-_STRIPS = 0
-_FENCE = True
+_RESIDENT_PLANES = 20
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def feeding(
     native = lowered(dtype) in device._target.capabilities.matrices.plane_products
     if not native or dtype.itemsize != 2 or left or run < _LEAST_RUN or count > _MOST_ROWS:
         return None
-    strips = _STRIPS or (1 if count <= 2 else 2)
+    strips = 1 if count <= 2 else 2
     rows, columns = next((n for n in (2, _HALF) if count <= n), STRIP), strips * STRIP
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     steps = -(-depth // (_QUAD * _QUAD * run * format.per_byte))
@@ -128,8 +126,8 @@ def _step(
 
     runs = [[weights.run(at, number(turn), plan.run) for at in columns] for turn in range(_QUAD)]
     scales = [f32(weights.scale(at, number(member) * plan.length)) for at in columns]
-    if _FENCE:
-        sync_plane()
+    # Otherwise NVIDIA's assembler puts off the later loads, to save registers.
+    sync_plane()
     if plan.rows < _HALF:
         right = given(quad // 2)
         kept, *others = [_products(plan, some, right, weights.mask) for some in runs]

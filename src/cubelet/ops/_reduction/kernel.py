@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.planes import sync_cube
+from cubelet.lang.values.planes import sync_cube, sync_plane
 from cubelet.ops._axes import unravel
 from cubelet.ops._reduction.reducers import Item, Reducer
 from cubelet.ops._teams import State, Tasks, Team, tree
@@ -44,10 +44,11 @@ def fold(
         states = (reducer.start(),) * team.streams
         for base in range(block, min(block + _BLOCK * team.step, start + span), team.step):
             if exists:
-                states = tuple(
-                    reducer.absorb(state, [read(j) for j in team.places(base + stream * span)])
-                    for stream, state in enumerate(states)
-                )
+                starts = [base + stream * span for stream in range(team.streams)]
+                batches = [[read(j) for j in team.places(first)] for first in starts]
+                if team.eager:
+                    sync_plane()
+                states = tuple(reducer.absorb(*pair) for pair in zip(states, batches, strict=True))
             if team.in_step:
                 sync_cube()
         total = reducer.combine(total, tree(states, reducer.combine))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cubelet.ops._planning import processors
-from cubelet.ops._scatter import atomics
+from cubelet.ops._scatter import atomics, turns
 from cubelet.ops._scatter.private import privatised
 from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.sorting import by_sorting
@@ -16,6 +16,8 @@ _MANY_CPU_LINES = 64
 _SHORT_LINE = 16
 # A GPU walks this far in the time that the launches of a sort take.
 _SHORT_WALK = 512
+# A plane takes a line that has this many terms for each lane.
+_LEAST_TURNS = 4
 # The lines for each processor at which a walk overtakes a sort, and at which it fills a GPU.
 _LINES_TO_BEAT_SORTING = 64
 _LINES_TO_FILL = 1024
@@ -35,5 +37,8 @@ def choose(problem: Problem, deterministic: bool) -> Callable[[Problem], None]:
     # Even the least of some floats depends on their order, if they are zeros or NaNs.
     if not (deterministic and problem.rule.dtype.is_float) and atomics.has_atomics(problem):
         return atomics.in_shared_memory if atomics.suits_shared_memory(neat) else atomics.atomic
+    long = neat.length >= _LEAST_TURNS * problem.device.plane_dim > _LEAST_TURNS
+    if along_memory and long and each >= 1 and turns.suits(neat):
+        return turns.in_turns
     suits = neat.length <= _SHORT_WALK or (each >= _LINES_TO_BEAT_SORTING and not neat.shared_axes)
     return walk if can_walk and suits else by_sorting
