@@ -84,7 +84,7 @@ def pytest_collection_modifyitems(items):
     slow = collections.defaultdict(list)
     for item in () if os.environ.get("CUBELET_TEST_DEVICES") else items:
         name = getattr(item, "callspec", None) and item.callspec.params.get("device")
-        if name and item.path.parent.name in ("matrices", "ops"):
+        if name and item.path.parent.name in ("array", "matrices", "ops"):
             if name not in ("cuda", "vulkan-fixed"):
                 slow[item.function].append(item)
         elif item.get_closest_marker("sampled"):

@@ -1,12 +1,13 @@
 """Write a compute kernel once, in Python, and run it on any CPU or GPU.
 
-The names in `__all__`, and those of `cubelet.ops`, `cubelet.tile` and `cubelet.torch`, are the
-public interface. Every other module is private, and may change in any release.
+The names in `__all__`, and those of `cubelet.array`, `cubelet.ops`, `cubelet.tile` and
+`cubelet.torch`, are the public interface. Every other module is private, and may change in any
+release.
 """
 
-from cubelet import ops, tile
-from cubelet.array.creation import asarray, empty, zeros
-from cubelet.array.storage import Array
+from cubelet import array, ops, tile
+from cubelet.array._array import Array
+from cubelet.array._conversion import asarray, empty, zeros
 from cubelet.devices.device import Device, MemoryUsage
 from cubelet.errors import CompileError, DeviceError, Error, KernelFault, LaunchError
 from cubelet.lang.annotations import Comptime, Tensor
@@ -253,6 +254,7 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "array",
     "asarray",
     "asin",
     "asinh",

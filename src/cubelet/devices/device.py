@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, Self
 
 from cubelet import host
+from cubelet.devices import deferred
 from cubelet.devices.scripts import Script, ScriptedLaunch
 from cubelet.devices.work import NO_USES, Chain, Dispatch, HostStamp, Program, Stamp, Step, Uses
 from cubelet.ir.nodes import Function
@@ -122,9 +123,14 @@ class Device(abc.ABC):
         missing = self._target.capabilities.missing_types
         return found is dtypes.index or (found is not None and dtypes.lowered(found) not in missing)
 
-    @abc.abstractmethod
     def sync(self) -> None:
-        """Wait for every launch so far, and raise the first fault among them."""
+        """Wait for all work so far, and raise the first fault in it."""
+        deferred.finish()
+        self._sync()
+
+    @abc.abstractmethod
+    def _sync(self) -> None:
+        """The same for the launches that have been made."""
 
     @abc.abstractmethod
     def _program(self, function: Function) -> Program:
@@ -145,7 +151,7 @@ class Device(abc.ABC):
 
     def _stamp(self, uses: Uses = NO_USES) -> Stamp:
         """A stamp on the queue that a launch with these tensors would take."""
-        self.sync()
+        self._sync()
         return HostStamp()
 
     def _around(self, work: Callable[[], object], uses: Uses = NO_USES) -> tuple[Stamp, Stamp]:

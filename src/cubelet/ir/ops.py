@@ -103,6 +103,8 @@ FLOOR = _unary("floor", floats, np.floor)
 CEIL = _unary("ceil", floats, np.ceil)
 TRUNC = _unary("trunc", floats, np.trunc)
 ROUND = _unary("round", floats, np.rint)
+# Its operand, which is not fused with what uses it. It is gone once products are fused.
+UNFUSED = _unary("unfused", floats, np.asarray)
 
 # Both floor, and give 0 for a divisor of 0.
 FLOOR_DIV = _binary("floor_div", integers, np.floor_divide, cheap=False)

@@ -99,6 +99,20 @@ def merged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shap
     return tuple(sizes), [tuple(step[k] for step in steps) for k in range(len(strides))]
 
 
+def restrided(shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int]) -> Shape | None:
+    """The strides, if there are any, that give the same elements in row-major order a new shape."""
+    sizes, (steps,) = merged(shape, [strides])
+    runs, found, left, stride = list(zip(sizes, steps, strict=True)), [], 1, 1
+    for size in reversed(wanted):
+        if left == 1 and size != 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        found.append(stride if size != 1 else 0)
+        left, stride = left // size, stride * size
+    return tuple(found[::-1])
+
+
 @functools.lru_cache(maxsize=1024)
 def stretch(shape: Shape, strides: Shape) -> tuple[int, int]:
     """The offset of a tensor's lowest element, and how far above that its highest is."""

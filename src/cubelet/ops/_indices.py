@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from cubelet.errors import KernelFault, LaunchError
 from cubelet.lang import dtypes
+from cubelet.lang.annotations import Tensor
 from cubelet.lang.dtypes import u64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.positions import coords
+from cubelet.ops._axes import by_stride
+from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand, operand
 
 _OUTSIDE = "index {} is out of range for axis {} of size {}"
@@ -44,3 +48,17 @@ def checked(index: Dynamic, size: int, axis: int, wraps: bool = False) -> tuple[
     inside = is_inside(position, size)
     with_checks(_require, inside, index, axis, size)
     return dtypes.index(where(inside, position, 0)), inside
+
+
+def _check_all(index: Tensor, size: int, axis: int) -> None:
+    checked(index[coords()], size, axis)
+
+
+def check_all(index: Operand, size: int, axis: int) -> None:
+    """A launch that only faults if an index is outside the axis."""
+    distinct = index.permute(
+        [k for k in by_stride(range(index.ndim), index.strides) if index.strides[k]]
+    ).flattest()
+    kernel_for(_check_all, (index.dtype, distinct.ndim)).over(distinct.shape)(
+        distinct.value, size, axis
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from cubelet.lang.annotations import Comptime, Tensor
@@ -73,12 +73,16 @@ def _arrange(
 
 
 def map_into(
-    function: Callable[..., Dynamic], targets: Operand | Sequence[Operand], *sources: Dynamic
+    function: Callable[..., Dynamic],
+    targets: Operand | Sequence[Operand],
+    *sources: Dynamic,
+    kind: Hashable = None,
 ) -> None:
     """Store `function(*sources)` at each position of the targets, which have one shape.
 
     A source that is an `Operand` broadcasts, and any other is passed whole, as to a kernel. A
-    target may be a source, but must not otherwise overlap one.
+    target may be a source, but must not otherwise overlap one. Functions of one `kind` share a
+    kernel object; by default, those with the same code.
     """
     outs = [targets] if isinstance(targets, Operand) else list(targets)
     shape = outs[0].shape
@@ -90,7 +94,7 @@ def map_into(
     pairs = [next(placed) if isinstance(x, Operand) else (None, x) for x in (*outs, *sources)]
     walks, values = interned(tuple(pair[0] for pair in pairs)), tuple(pair[1] for pair in pairs)
     flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
-    kind = getattr(function, "__code__", None), walks, flat, *(x.dtype for x in tensors)
+    kind = kind or getattr(function, "__code__", None), walks, flat, *(x.dtype for x in tensors)
     kernel_for(_map, kind).over(math.prod(sizes) if flat else sizes)(
         function, values[: len(outs)], values[len(outs) :], divisors(sizes) if flat else (), walks
     )

@@ -12,8 +12,8 @@ from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, merged
-from cubelet.ops._results import empty_like, require_tensor
+from cubelet.ops._axes import Shape, merged, restrided
+from cubelet.ops._results import empty_like, require_tensor, taped
 from cubelet.runtime import observers
 from cubelet.runtime.dlpack import packed
 from cubelet.runtime.staging import host_view
@@ -64,19 +64,18 @@ class Operand:
         if not self.offset and self.shape == whole.shape and self.strides == whole.strides:
             return base
         layout = self.shape, self.strides, self.offset if self.size else 0
-        return _taped(_view(base, *layout, whole), _view, base, *layout)
+        return taped(_view(base, *layout, whole), _view, base, *layout)
 
     def new(self, shape: Sequence[int], dtype: DType | None = None) -> Operand:
         """A contiguous tensor that lives where this one does. Its elements have not been set."""
-        form = self.base, tuple(shape), dtype or self.dtype
-        return operand(_taped(empty_like(*form), empty_like, *form), "a result")
+        return operand(empty_like(self.base, tuple(shape), dtype or self.dtype), "a result")
 
     def numpy(self) -> Dynamic:
         """Its elements on the host, not always as a copy. This waits for the device."""
         observers.refuse_reading()
         value, device = self.value, self.whole.device
         if isinstance(value, DeviceTensor):
-            return np.asarray(value)
+            return value.numpy()
         if device is None:
             return host_view(view := self.argument, view.address)
         return np.asarray(DeviceTensor._concrete._borrow(self.argument))
@@ -136,16 +135,8 @@ class Operand:
         assert math.prod(shape) == self.size
         if self.is_contiguous:
             return self.strided(shape, packed(tuple(shape)))
-        sizes, (steps,) = merged(self.shape, [self.strides])
-        runs, strides, left, stride = list(zip(sizes, steps, strict=True)), [], 1, 1
-        for size in reversed(shape):
-            if left == 1 and size != 1:
-                left, stride = runs.pop()
-            if left % size:
-                return None
-            strides.append(stride if size != 1 else 0)
-            left, stride = left // size, stride * size
-        return self.strided(shape, strides[::-1])
+        strides = restrided(self.shape, self.strides, shape)
+        return None if strides is None else self.strided(shape, strides)
 
 
 def _view(
@@ -165,12 +156,6 @@ def _view(
     array = host_view(view, view.address)
     array.flags.writeable = view.read_only is None
     return array
-
-
-def _taped(tensor: Dynamic, *how: Dynamic) -> Dynamic:
-    if (tape := observers.tape.get()) is not None:
-        tape.made(tensor, *how)
-    return tensor
 
 
 def operand(value: Dynamic, name: str) -> Operand:

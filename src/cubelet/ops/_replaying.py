@@ -118,7 +118,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
             seen.clear()
             known.clear()
         if (found := known.get(key)) is not None and outline.is_apart(found[1]):
-            return found[0](outline.tensors, outline.addresses)
+            return found[0](outline.tensors, outline.addresses, ())
         first = key not in seen
         seen.add(key)
         if first or key in known:

@@ -15,6 +15,7 @@ from cubelet.lang.dtypes import DType, e2m1x2
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import coords
 from cubelet.lang.values.runtime import describe
+from cubelet.runtime import observers
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.staging import host_view
 from cubelet.runtime.tensors import TensorArgument, as_tensor
@@ -44,11 +45,18 @@ def require_output(
 def empty_like(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
     """A tensor that kernels can write, where `x` lives. `as_kind_of` finishes it."""
     try:
-        return _allocate(x, shape, dtype)
+        return taped(_allocate(x, shape, dtype), empty_like, x, shape, dtype)
     except (OverflowError, RuntimeError, TypeError, ValueError):
         if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
             raise LaunchError(f"a result of shape {shape} is too large for any memory") from None
         raise
+
+
+def taped(tensor: Dynamic, *how: Dynamic) -> Dynamic:
+    """Tell the tape, if one is running, of the function and the arguments that made a tensor."""
+    if (tape := observers.tape.get()) is not None:
+        tape.made(tensor, *how)
+    return tensor
 
 
 def _allocate(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ from cubelet.runtime import observers
 from cubelet.runtime.execution import Execution
 from cubelet.runtime.tensors import address_of, as_tensor, is_torch, write_marker
 
-# Takes the call's tensors and their addresses, and gives its result.
-Repeat = Callable[[list[Dynamic], list[int]], Dynamic]
+# Takes the call's tensors, their addresses and its numbers, and gives its result.
+Repeat = Callable[[list[Dynamic], list[int], Sequence[float]], Dynamic]
 _Build = Callable[[list[Dynamic]], Dynamic]
 # Every Vulkan driver allows a buffer this large.
 _MOST_SCRATCH = 1 << 30
@@ -64,11 +64,20 @@ class _Launch(NamedTuple):
     pack: Callable[..., bytes]
     values: list[float]
     holes: list[_Hole]
+    # The position of a value, and which of the call's numbers it is.
+    numbers: list[tuple[int, int]]
 
 
 class Tape:
-    def __init__(self, tensors: Sequence[Dynamic]) -> None:
+    """`numbers` may change in a repeat. Each is a NumPy scalar of 32 or 64 bits, which goes to
+    kernels as it is, and from which they make no index.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Dynamic], numbers: Mapping[int, object] | None = None
+    ) -> None:
         self.spoilt = False
+        self._numbers = {id(number): key for key, number in (numbers or {}).items()}
         self._launches: list[_Launch] = []
         self._devices: set[Device] = set()
         self._given = [_Slot(weakref.ref(x), address_of(x), 0) for x in tensors]
@@ -98,7 +107,7 @@ class Tape:
             slot.root = parent.root or parent
 
     def launched(self, execution: Execution) -> None:
-        special, leaves, holes = execution.special, execution.arguments.leaves, []
+        special, leaves, holes, numbers = execution.special, execution.arguments.leaves, [], []
         # Where tensors are bound, a kernel depends on which of them share an allocation.
         self.spoilt |= not execution.direct or special.target.capabilities.binds_tensors
         for position, param in enumerate(special.function.params):
@@ -109,9 +118,12 @@ class Tape:
                 root.written |= leaf in special.written
                 if 0 not in leaves[leaf].shape:
                     holes.append(_Hole(position, root, leaves[leaf].address - root.address))
+            elif (leaf := special.numbers.get(param)) is not None:
+                key = self._numbers.get(id(execution.arguments.numbers[leaf]))
+                numbers += [] if key is None else [(position, key)]
         extents, values = execution.arguments.extents, special.values(execution.arguments)
         dispatch = Dispatch(execution.program, extents, execution.count, special.faults)
-        self._launches.append(_Launch(dispatch, special.packer.pack, values, holes))
+        self._launches.append(_Launch(dispatch, special.packer.pack, values, holes, numbers))
         self._devices.add(execution.device)
 
     def finish(self, result: Dynamic) -> Repeat | None:
@@ -140,6 +152,7 @@ class Tape:
                 each.pack,
                 each.values,
                 [(k, places[s][0], places[s][1] + d) for k, s, d in each.holes],
+                each.numbers,
             )
             for each in self._launches
         ]
@@ -152,15 +165,19 @@ class Tape:
         reads, writes = ([k for k in used if real[k].written is flag] for flag in (False, True))
         reads = [k for k in reads if real[k].root is None]
 
-        def again(tensors: list[Dynamic], addresses: list[int]) -> Dynamic:
+        def again(
+            tensors: list[Dynamic], addresses: list[int], numbers: Sequence[float]
+        ) -> Dynamic:
             for make, parent, rest in makes:
                 tensors.append(made := make(tensors[parent], *rest))
                 addresses.append(address_of(made))
             packed = []
-            for pack, recorded, holes in launches:
+            for pack, recorded, holes, changing in launches:
                 values = recorded.copy()
                 for position, owner, distance in holes:
                     values[position] = addresses[owner] + distance
+                for position, key in changing:
+                    values[position] = numbers[key]
                 packed.append(pack(*values))
             if marked:
                 write_marker()([tensors[k] for k in marked])

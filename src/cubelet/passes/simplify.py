@@ -94,6 +94,8 @@ class _Fuse(Rewriter):
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         builder = self.builder
+        if op.kind is ops.UNFUSED:
+            return operands
         if (op.kind is ops.ADD or op.kind is ops.SUB) and op.result.type.is_float:
             for k in (1, 0):
                 term = op.operands[k]

@@ -120,6 +120,8 @@ class Arguments:
         self.leaves: list[Dynamic] = []
         self.names: list[str] = []
         self.tensors: list[TensorArgument] = []
+        # The object that was given for each leaf that is a number.
+        self.numbers: dict[int, object] = {}
         self.magnitude = 0
         self.forms = tuple(map(self._form, names, notes, values))
 
@@ -234,7 +236,7 @@ class Arguments:
         return self._leaf(name, value, StaticForm(fingerprint(value, closures=True)))
 
     def _number(self, name: str, note: Annotation, value: Dynamic) -> Form:
-        dtype = note if isinstance(note, DType) else None
+        dtype, self.numbers[len(self.leaves)] = note if isinstance(note, DType) else None, value
         if isinstance(value, np.generic):
             own = dtypes.find_dtype(value.dtype)
             if own is None:

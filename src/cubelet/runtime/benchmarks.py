@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 
+from cubelet.devices import deferred
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang.values.runtime import describe
@@ -75,7 +76,7 @@ def bench(
     def sample() -> float:
         def repeat() -> None:
             for _ in range(calls):
-                fn()
+                deferred.completed(fn)
 
         return timed._elapsed(repeat) / calls
 
@@ -97,8 +98,9 @@ def bench(
 def _launches(fn: Callable[[], object]) -> list[Device]:
     """Call it once, which also compiles its kernels, and give the device of each launch."""
     devices: list[Device] = []
+    deferred.finish()
     with observers.watching(lambda timed: devices.append(timed.device)):
-        fn()
+        deferred.completed(fn)
     return devices
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
+from cubelet.devices.tensor import pin
 from cubelet.devices.work import Program, Step
 from cubelet.errors import KernelFault
 from cubelet.lang.trace import Dynamic
@@ -43,6 +44,8 @@ class Execution:
             # A PyTorch tensor can be given another storage, and would then free this one.
             owners: list[Dynamic] = [tensor.owner for tensor in self.arguments.tensors]
             storages = [(s := o.untyped_storage(), s.data_ptr()) for o in owners if is_torch(o)]
+            for owner in owners:
+                pin(owner)
             recorded.append(observers.Recorded(self.device, work, self, storages))
             return
         observers.announce(self)
@@ -73,14 +76,14 @@ class Execution:
         device._require_waiting("a launch that prints, or takes host arrays,")
         log = Scratch(memory, LOG_WORDS) if self.special.log is not None else None
         # An earlier launch's fault must stop this one from running, not be taken for its own.
-        device.sync()
+        device._sync()
         hosted = [tensor for tensor in self.arguments.tensors if tensor.device is None]
         homes = [tensor.address for tensor in hosted]
         try:
             staging = Staging(memory, hosted) if memory is not None else None
             try:
                 self._launch([log.address] if log else [])
-                device.sync()
+                device._sync()
             except KernelFault:
                 # What a faulting launch printed, and wrote within bounds, is there afterwards.
                 self._collect(staging, log)

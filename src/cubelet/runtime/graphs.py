@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
+from cubelet.devices import deferred
 from cubelet.devices.work import Step, Uses
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
@@ -44,6 +45,7 @@ class Graph:
     def __enter__(self) -> Self:
         if self._token is not None:
             raise LaunchError("a graph is recorded only once", "make a new cb.Graph()")
+        deferred.finish()
         self._token = observers.recording.set(self._recorded)
         observers.active.append(self)
         return self
@@ -51,8 +53,11 @@ class Graph:
     @entry_point
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         assert self._token is not None
-        observers.active.remove(self)
-        observers.recording.reset(self._token)
+        try:
+            deferred.finish()
+        finally:
+            observers.active.remove(self)
+            observers.recording.reset(self._token)
         if failure is None:
             self._parts = list(_parts(self._recorded))
             held = (pair for each in self._recorded for pair in each.storages)
@@ -68,6 +73,7 @@ class Graph:
                 "this graph has not been recorded to its end",
                 "replay it after a 'with graph:' block that raised nothing",
             )
+        deferred.finish()
         if (outer := observers.recording.get()) is not None:
             outer += self._recorded
             return

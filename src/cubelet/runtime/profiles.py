@@ -13,6 +13,7 @@ from collections import deque
 from time import perf_counter
 from typing import Self, TextIO, TypeAlias
 
+from cubelet.devices import deferred
 from cubelet.devices.device import Device
 from cubelet.errors import DeviceError, Error, KernelFault, LaunchError
 from cubelet.lang.values.runtime import describe
@@ -53,13 +54,15 @@ class Profile:
     def __enter__(self) -> Self:
         if self._began is not None:
             raise LaunchError("a profile is taken only once", "call cb.profile() again")
+        deferred.finish()
         self._began = perf_counter()
         self._watching.enter_context(observers.watching(self._add, self._catch_up))
         return self
 
     @entry_point
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        self._watching.close()
+        with self._watching:
+            deferred.finish()
         if os.getpid() != self._process:
             return  # A forked child must not write over its parent's report.
         errors = self._finish()

@@ -84,6 +84,7 @@ class _Parameters:
         )
         self.params = list(trace.grid.extents)
         self.memories: dict[Param, int] = {}
+        self.numbers: dict[Param, int] = {}
         self.layouts: dict[int, Layout] = {}
         self.leaves = iter(range(len(arguments.leaves)))
 
@@ -109,6 +110,7 @@ class _Parameters:
             else None
         )
         param = self.add(Param(lowered(dtypes.widened(dtype)), self.arguments.names[leaf], small))
+        self.numbers[param] = leaf
         return Scalar(change_type(param, lowered(dtype)), dtype)
 
     def records(self, form: RecordForm) -> Records:
@@ -210,7 +212,7 @@ class Specialisation:
             if isinstance(form, StaticForm)
         }
         self.answers = {leaf: layout.answers for leaf, layout in parameters.layouts.items()}
-        self.checked, self.memories = checked, parameters.memories
+        self.checked, self.memories, self.numbers = checked, parameters.memories, parameters.numbers
         written = _written(self.function)
         self.written = [leaf for memory, leaf in parameters.memories.items() if memory in written]
         self.faults = Faults(function.__name__, trace.sites)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
+from cubelet.devices import deferred
 from cubelet.devices.device import Device, chosen_queues
 from cubelet.errors import LaunchError
 from cubelet.lang.values.runtime import describe
@@ -27,6 +28,7 @@ class Event:
     def __init__(self, device: Device | str | None = None) -> None:
         _refuse_in_graph("an event")
         self.device = placement.device(device)
+        deferred.finish()
         self._stamp = self.device._stamp()
 
     def __repr__(self) -> str:
@@ -73,6 +75,7 @@ class Stream:
         return f"<cubelet stream on {self.device}>"
 
     def __enter__(self) -> Self:
+        deferred.finish()
         self.device.__enter__()
         chosen_queues.set((*chosen_queues.get(), (self.device, self._queue)))
         return self
@@ -80,6 +83,7 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         chosen_queues.set(chosen_queues.get()[:-1])
         self.device.__exit__()
+        deferred.finish()
 
     @entry_point
     def record(self) -> Event:

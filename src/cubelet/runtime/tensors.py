@@ -99,6 +99,8 @@ def as_tensor(value: Dynamic, name: str) -> TensorArgument | None:
 
 def address_of(tensor: Dynamic) -> int:
     """That of a new tensor's first element. Under PyTorch's transforms it may have none."""
+    if isinstance(tensor, DeviceTensor):
+        return tensor._address
     if is_torch(tensor):
         try:
             address: int = tensor.data_ptr()

@@ -92,7 +92,7 @@ class CheckDevice(Device):
         super().__init__("check", description, _Target(capabilities), None)
         self.processors = 3
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         """Every launch has finished by the time it returns."""
 
     def _program(self, function: Function) -> _Program:

@@ -62,7 +62,7 @@ class CpuDevice(CompilingDevice):
         super().__init__("cpu", description, CpuTarget(machine), None)
         self.processors = threads
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         """Every launch has finished by the time it returns."""
 
     def _load(self, artifact: Artifact) -> _Program:

@@ -95,7 +95,7 @@ class CudaDevice(CompilingDevice):
         self.processors = context.attribute("MULTIPROCESSOR_COUNT")
         report_at_exit(self.sync)
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         self._require_waiting("a sync")
         self._context.wait()
         self._record.check()

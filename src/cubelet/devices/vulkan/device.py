@@ -183,7 +183,7 @@ class VulkanDevice(CompilingDevice):
         super().__init__(name, adapter.name, target, _Memory(self._context, self._faults))
         report_at_exit(self.sync, self._context.close)
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         self._faults.sync()
 
     def memory_usage(self) -> MemoryUsage:

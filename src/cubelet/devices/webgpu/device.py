@@ -174,7 +174,7 @@ class WebGpuDevice(CompilingDevice):
         super().__init__(name, _describe(adapter), target, _Memory(self._context, self._faults))
         report_at_exit(self.sync)
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         self._faults.sync()
 
     def memory_usage(self) -> MemoryUsage:

@@ -64,7 +64,7 @@ def table(fill: Callable[..., None], home: Home, length: int, *details: int) -> 
         fill(home, made, *details)
         if keeps:
             # A later call may use it from another stream.
-            home.device.sync()
+            home.device._sync()
         slot.append(made)
     return slot[0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
@@ -37,7 +38,7 @@ class Strategy(enum.Enum):
 
 
 @dataclass(frozen=True)
-class _Holding:
+class Holding:
     """Each member has `sure` runs at least. `packed` lines are windows on one vector."""
 
     team: Team
@@ -53,7 +54,7 @@ def _hold_lines(
     bias: Dynamic,
     tasks: Tasks,
     length: int,
-    plan: Comptime[_Holding],
+    plan: Comptime[Holding],
 ) -> None:
     line, dtype = plan.team.task(tasks), working_type(x.dtype)
     if plan.packed:
@@ -80,8 +81,12 @@ def _stream_lines(
     norm.of_row(row, weight, bias)
 
 
-def _holding(x: Operand, target: Operand, device: Device) -> _Holding:
-    """A team of a power of two, and the fewest ways with which its step covers a line."""
+def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
+    """A team of a power of two, and the fewest ways with which its step covers a line.
+
+    The first tensor decides the runs. It is None if the registers are too few.
+    """
+    x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
     nbytes = max(length - length % run, 1) * working_type(x.dtype).itemsize
     units = 1 << (-(-nbytes // _SHARE) - 1).bit_length()
@@ -90,13 +95,15 @@ def _holding(x: Operand, target: Operand, device: Device) -> _Holding:
     else:
         scope, units = Scope.CUBE, min(units, _MOST_UNITS)
     width, whole = team_of(scope, device, 1, 1, units).width, not length % run
-    in_one = all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in (x, target))
+    in_one = all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
     packed = in_one and not whole and 2 * run <= width <= length // run
     run = run if packed else run_length(x, device) if whole else 1
     ways = -(-(length // run) // width)
     grain = 1 if ways * run < _GRAIN else -(-_GRAIN // run)
     ways += -ways % grain
-    return interned(_Holding(team_of(scope, device, run, ways, units), ways - grain, packed))
+    if (run * ways - _GRAIN) * working_type(x.dtype).itemsize > _SHARE:
+        return None
+    return interned(Holding(team_of(scope, device, run, ways, units), ways - grain, packed))
 
 
 def _spare(x: Operand, team: Team, device: Device) -> int:
@@ -113,13 +120,15 @@ def _has_quick_exp(device: Device) -> bool:
 
 def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strategy:
     lines, length = math.prod(x.shape[:-1]), x.shape[-1]
-    if not device.is_simd and streamer.scope is not Scope.UNIT:
-        team = _holding(x, target, device).team
-        if (team.run * team.ways - _GRAIN) * working_type(x.dtype).itemsize <= _SHARE:
-            return Strategy.HELD
-    few = _teams.parts_wanted(streamer, lines, 1, device) >= _LEAST_PARTS
-    long = length * device.plane_dim >= _LONG_LINE * min(streamer.width, device.plane_dim)
-    return Strategy.PASSES if few and long else Strategy.STREAMED
+    if not device.is_simd and streamer.scope is not Scope.UNIT and holding([x, target], device):
+        return Strategy.HELD
+    return Strategy.PASSES if idles(streamer, lines, length, device) else Strategy.STREAMED
+
+
+def idles(team: Team, lines: int, length: int, device: Device) -> bool:
+    """Whether a team for each line would leave most of the device idle for long."""
+    few = _teams.parts_wanted(team, lines, 1, device) >= _LEAST_PARTS
+    return few and length * device.plane_dim >= _LONG_LINE * min(team.width, device.plane_dim)
 
 
 def normalise(
@@ -143,7 +152,8 @@ def normalise(
             lines, kind = source.shape[:-1], (type(norm), x.dtype)
             fast = _has_quick_exp(device) and norm.tolerates_fast_math(target.dtype)
             if strategy is Strategy.HELD:
-                plan = _holding(source, result, device)
+                plan = holding([source, result], device)
+                assert plan is not None
                 pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]
                 launch, tasks = plan.team.launch(_hold_lines, lines, (*kind, plan), fast)
                 launch(norm, *pair, *affine, tasks, length, plan)

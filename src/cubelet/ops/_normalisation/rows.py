@@ -104,12 +104,20 @@ class Held(Row):
 def held(
     team: Team, sure: int, source: Tensor, target: Tensor, dtype: DType, window: Dynamic = None
 ) -> Held:
-    """The line is the whole of each vector, which is whole runs, or else a `window` on them.
+    empty = shared_out(team, sure, target, len(target), dtype, window)
+    return empty.each(lambda way, k: cast(source[empty.firsts[way] + k], dtype), dtype(0))
+
+
+@func
+def shared_out(
+    team: Team, sure: int, target: Dynamic, whole: Dynamic, dtype: DType, window: Dynamic = None
+) -> Held:
+    """A line of zeros: the `whole` of a vector, which is whole runs, or else a `window` on it.
 
     Every member has its first `sure` runs. In a window the runs start on multiples of their
     length, so that they are still wide accesses, and the few elements outside them go one each.
     """
-    origin, length = (0, len(target)) if window is None else window
+    origin, length = (0, whole) if window is None else window
     start = (origin + team.run - 1) // team.run * team.run
     stop = length if window is None else (origin + length) // team.run * team.run
     firsts = team.runs(start)
@@ -119,8 +127,7 @@ def held(
         firsts.append(origin + team.member + where(origin + team.member < start, 0, stop - start))
         exists.append(firsts[-1] < origin + length)
         runs.append((0,))
-    empty = Held(team, target, length, dtype, origin, tuple(firsts), tuple(exists), tuple(runs))
-    return empty.each(lambda way, k: cast(source[firsts[way] + k], dtype), dtype(0))
+    return Held(team, target, length, dtype, origin, tuple(firsts), tuple(exists), tuple(runs))
 
 
 @dataclass(frozen=True)

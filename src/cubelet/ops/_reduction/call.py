@@ -23,16 +23,24 @@ _STREAMS, _LARGE, _LONG_ROW = 4, 1 << 18, 1 << 15
 
 
 def reduce_into(
-    reducer: Reducer, targets: Sequence[Operand], sources: Sequence[Operand], axes: Shape
+    reducer: Reducer,
+    targets: Sequence[Operand],
+    sources: Sequence[Operand],
+    axes: Shape,
+    beside: Sequence[Operand] = (),
 ) -> None:
-    """The sources have one shape. The targets have it too, but with a size of 1 on `axes`."""
+    """The sources have one shape. The targets have it too, but with a size of 1 on `axes`.
+
+    So have the tensors `beside` them, whose elements follow the state that is to be finished.
+    """
     if not targets[0].size:
         return
     device = place([x.whole for x in (*targets, *sources)])
-    views = by_lines([*sources, *targets], axes)
+    views = by_lines([*sources, *targets, *beside], axes)
     kept = views[0].ndim - len(axes)
     sources = _by_rows(views[: len(sources)], kept, ordered=isinstance(reducer, Extreme))
-    targets = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
+    lined = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
+    targets, beside = lined[: len(targets)], lined[len(targets) :]
     # A CPU fetches several distant streams faster than one. A dearer function hides the wait.
     waits = device.is_simd and isinstance(reducer, Fold) and len(sources) == 1
     team = _teams.reducing_team(sources[0], kept, device)
@@ -52,13 +60,12 @@ def reduce_into(
     if parts > 1:
         stage = staged(reducer, pauses=True)
         states = [targets[0].new((parts, *lines), dtype) for dtype in reducer.types]
-    kind = type(reducer), parts > 1, first.ndim, first.dtype, states[0].dtype
+    kind = reducer.kind, parts > 1, first.ndim, first.dtype, states[0].dtype
     launch, tasks = team.launch(reduce_parts, (parts, *lines), kind)
-    launch(
-        stage, tuple(x.value for x in sources), tuple(x.value for x in states), tasks, cuts, team
-    )
+    tensors = (tuple(x.value for x in xs) for xs in (sources, states, beside if parts == 1 else ()))
+    launch(stage, *tensors, tasks, cuts, team)
     if parts > 1:
-        reduce_into(staged(reducer, resumes=True), targets, states, (0,))
+        reduce_into(staged(reducer, resumes=True), targets, states, (0,), beside)
 
 
 def _by_rows(sources: Sequence[Operand], kept: int, *, ordered: bool) -> list[Operand]:

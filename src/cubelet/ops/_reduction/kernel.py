@@ -62,6 +62,7 @@ def reduce_parts(
     reducer: Reducer,
     sources: tuple[Tensor, ...],
     targets: tuple[Tensor, ...],
+    beside: tuple[Tensor, ...],
     tasks: Tasks | None,
     cuts: Cuts,
     team: Comptime[Team],
@@ -90,7 +91,8 @@ def reduce_parts(
             state = reducer.combine(state, of_row(row))
     else:
         state = of_row(0)
-    results = reducer.finish(team.join(state, reducer.combine))
+    state = team.join(state, reducer.combine)
     if exists and team.member == 0:
+        results = reducer.finish(state + tuple(x[part, *line] for x in beside))
         for target, value in zip(targets, results, strict=True):
             target[part, *line] = value

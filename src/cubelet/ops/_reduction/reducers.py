@@ -32,6 +32,11 @@ class Reducer:
         """Whether the state is one float, and `combine` adds."""
         return False
 
+    @property
+    def kind(self) -> object:
+        """Reducers of one kind share a kernel object."""
+        return type(self)
+
     def start(self) -> State:
         """The state of no elements."""
         raise NotImplementedError
@@ -228,6 +233,10 @@ class Stage(Reducer):
     @property
     def sums_floats(self) -> bool:
         return self.whole.sums_floats
+
+    @property
+    def kind(self) -> object:
+        return Stage, self.whole.kind
 
     @func
     def start(self) -> State:

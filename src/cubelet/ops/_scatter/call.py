@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from cubelet.devices.device import Device
+from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import require_axis
 from cubelet.ops._copies import copy_into
-from cubelet.ops._indices import empty_axis, index_operand
+from cubelet.ops._indices import check_all, empty_axis, index_operand
+from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._operands import Operand, operand
 from cubelet.ops._output import Output
 from cubelet.ops._replaying import operation
@@ -21,7 +26,7 @@ from cubelet.ops._scatter.slots import through_slots
 _FEW_BINS, _BINS_A_TERM = 1 << 18, 8
 
 
-@operation
+@quick_entry_point
 def scatter(
     x: Dynamic,
     index: Dynamic,
@@ -39,7 +44,36 @@ def scatter(
     first converted to the type of `x`, as by a store. An index outside the axis raises
     `cb.KernelFault`.
     """
-    base, indices, values = operand(x, "x"), index_operand(index, "index"), operand(src, "src")
+    if (
+        out is None
+        and isinstance(op, str)
+        and all(isinstance(v, DeviceTensor) for v in (x, index, src))
+    ):
+        if (later := _put_off(x, index, src, axis, op, bool(deterministic))) is not None:
+            return later
+    return _scatter(x, index, src, axis, op, deterministic, out)
+
+
+def _put_off(
+    x: Dynamic, index: Dynamic, src: Dynamic, axis: int, op: str, deterministic: bool
+) -> Dynamic:
+    """The indices are checked now, so that a fault comes from the call that caused it."""
+    indices = index_operand(index, "index")
+    axis, _ = _checked(x, indices, src, axis, op)
+    if not (x.device is index.device is src.device and indices.size and x.shape[axis]):
+        return None
+    check_all(indices, x.shape[axis], axis)
+    return x._updated(_filling(axis, op, deterministic), index, src)
+
+
+@functools.cache
+def _filling(axis: int, op: str, deterministic: bool) -> Callable[..., Dynamic]:
+    return lambda x, index, src, out: _scatter(x, index, src, axis, op, deterministic, out)
+
+
+def _checked(
+    base: Dynamic, indices: Operand, values: Dynamic, axis: int, op: str | Combine
+) -> tuple[int, Rule]:
     if not base.ndim == indices.ndim == values.ndim:
         raise LaunchError(
             f"'x', 'index' and 'src' must have one rank, "
@@ -48,7 +82,21 @@ def scatter(
     axis = require_axis(axis, base.shape)
     require_within(indices, values, "src", None)
     require_within(indices, base, "x", axis)
-    rule = rule_for(op, base.dtype, values.dtype)
+    return axis, rule_for(op, base.dtype, values.dtype)
+
+
+@operation
+def _scatter(
+    x: Dynamic,
+    index: Dynamic,
+    src: Dynamic,
+    axis: int,
+    op: str | Combine,
+    deterministic: bool,
+    out: Dynamic,
+) -> Dynamic:
+    base, indices, values = operand(x, "x"), index_operand(index, "index"), operand(src, "src")
+    axis, rule = _checked(base, indices, values, axis, op)
     output = Output(out, base.shape, base.dtype, [base, indices, values], in_place=True)
     values = values.strided(indices.shape, values.strides)
     work = starting_from(base, output, rule, indices, values)

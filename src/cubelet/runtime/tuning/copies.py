@@ -15,7 +15,7 @@ import numpy as np
 from cubelet.devices.tensor import Borrowed, DeviceTensor
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
-from cubelet.runtime.tensors import is_cupy, is_torch
+from cubelet.runtime.tensors import TensorArgument, is_cupy, is_torch
 from cubelet.runtime.tuning.regions import Region, gradient_of
 
 # A copy keeps its address modulo one of these. Kernels are specialised on no more than the first.
@@ -78,6 +78,7 @@ def _tensor(region: Region, block: Dynamic, offset: int) -> Dynamic:
     """
     like, span = region.owner, slice(offset, offset + region.end - region.start)
     array: Dynamic = DeviceTensor._concrete
+    reason = None if region.writable else "it is read-only"
     if is_torch(like):
         raw = block if is_torch(block) else sys.modules["torch"].from_dlpack(block)
         tensor = raw[span].view(like.dtype).as_strided(like.shape, like.stride())
@@ -90,17 +91,17 @@ def _tensor(region: Region, block: Dynamic, offset: int) -> Dynamic:
         return cupy.ndarray(like.shape, like.dtype, data, like.strides)
     if region.space is not None:
         dtype = like.dtype if isinstance(like, DeviceTensor) else dtypes.find_dtype(region.dtype)
+        assert dtype is not None
         whole = getattr(block, "address", None) == region.address
         allocation = block if whole else Borrowed(block, region.address)
         strides = [stride // region.dtype.itemsize for stride in region.strides]
-        layout = region.shape, allocation, strides
-        return array._over(region.space, dtype, *layout, writable=region.writable)
+        layout = region.shape, tuple(strides), region.address, region.space
+        return array._borrow(TensorArgument(block, dtype, *layout, reason), allocation)
     view = region.view(np.asarray(block)[span])
     view.flags.writeable = region.writable
     if isinstance(like, DeviceTensor):
-        host: Dynamic = like._allocation
-        allocation = dataclasses.replace(host, array=view, address=region.address)
-        return array._over(like.device, like.dtype, like.shape, allocation)
+        layout = like.shape, like.strides, region.address, like.device
+        return array._borrow(TensorArgument(view, like.dtype, *layout, reason))
     if isinstance(like, np.ndarray) and type(like) is not np.ndarray:
         view = view.view(type(like))
         view.__array_finalize__(like)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cubelet.devices.device import Device
-from cubelet.devices.tensor import Borrowed, DeviceTensor
+from cubelet.devices.tensor import Borrowed, DeviceTensor, pin
 from cubelet.ir.nodes import Lanes
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.structs import fields, rebuild
@@ -106,6 +106,7 @@ class Region:
 
 
 def from_argument(tensor: TensorArgument) -> Region:
+    pin(tensor.owner)
     strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
     # PyTorch's own operations can write to a tensor that kernels may not.
     writable = tensor.read_only is None or is_torch(tensor.owner)

@@ -8,11 +8,13 @@ So is a variable to which every run assigns.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from cubelet.devices import deferred
 from cubelet.devices.device import Device
 from cubelet.errors import Error
 from cubelet.ir.nodes import Lanes
@@ -161,7 +163,8 @@ class Workbench:
         arguments, keywords = map_leaves(
             (call.arguments, dict(call.keywords)), lambda leaf: self._twins.get(id(leaf), leaf)
         )
-        return lambda: call.function(*arguments, **keywords, **candidate)
+        once = functools.partial(call.function, *arguments, **keywords, **candidate)
+        return functools.partial(deferred.completed, once)
 
     def observe(self, candidate: Candidate, run: Run) -> Run:
         """Fill in `run`, which is then of use even if the candidate fails."""

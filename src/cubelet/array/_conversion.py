@@ -1,4 +1,4 @@
-"""The ways to make an array."""
+"""`cb.empty`, `cb.zeros` and `cb.asarray`: arrays whose memory exists from the start."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from cubelet import pickles
-from cubelet.array.storage import Array, HostAllocation
+from cubelet.array._array import Array
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.ir.nodes import Lanes
@@ -18,6 +18,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import ABSOLUTE_POS
 from cubelet.lang.values.storage import local
 from cubelet.ops._numbers import element_type
+from cubelet.ops._results import require_tensor
 from cubelet.runtime import observers, placement, shapes
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.staging import host_view
@@ -77,9 +78,9 @@ def asarray(
         source = source.copy() if copy else source
         if is_torch(x) and not (copy or converts):
             _forbid_resizing(x)
-        address, read_only = source.__array_interface__["data"]
-        allocation = HostAllocation(source, address, not read_only)
-        return Array._over(home, element, source.shape, allocation)
+        tensor = require_tensor(source, "the array")
+        tensor.dtype, tensor.device = element, home
+        return Array._borrow(tensor)
     array, packed = Array._new(home, element, source.shape), np.ascontiguousarray(source)
     home._memory.upload(array._allocation, 0, packed.ctypes.data, packed.nbytes)
     return array

@@ -1,0 +1,167 @@
+"""Reductions. Those of several steps are written out, and the steps fuse."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from cubelet.array._array import Array
+from cubelet.array._elementwise import divide, sqrt, square, subtract
+from cubelet.array._errors import KindError, ShapeError, public
+from cubelet.array._forms import fresh
+from cubelet.array._operations import converted, copied, reduced, require_array
+from cubelet.array._promotion import as_float, default_integer, promoted
+from cubelet.array._views import axes_of, reshape
+from cubelet.lang import dtypes
+from cubelet.lang.dtypes import DType
+from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import Shape
+from cubelet.ops._numbers import require_dtype, working_type
+from cubelet.ops._reduction import folds
+from cubelet.ops._reduction.reducers import Fold, Position
+
+Axes = int | tuple[int, ...] | None
+
+_sums, _products = functools.cache(folds.sums), functools.cache(folds.products)
+_extremes = functools.cache(folds.extremes)
+_EITHER = folds.fold(operator.or_, False, dtypes.bool_)
+_BOTH = folds.fold(operator.and_, True, dtypes.bool_)
+
+
+def _chosen(x: Array, axis: Axes) -> tuple[Shape, int]:
+    """The axes in order, and the number of elements along them."""
+    axes = tuple(sorted(axes_of(axis, require_array(x).ndim)))
+    promoted([x.dtype], x.device)
+    return axes, math.prod(x.shape[k] for k in axes)
+
+
+def _result_shape(x: Array, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes)
+
+
+def _fold(x: Array, fold: Fold, axis: Axes, dtype: DType, keepdims: bool) -> Array:
+    axes, count = _chosen(x, axis)
+    if count > 1:
+        return reduced(x, fold, axes, dtype, bool(keepdims))
+    result = fresh(x.device, dtype, _result_shape(x, axes, keepdims))
+    return copied(reshape(x, result.shape) if count else fold.identity[0].item(), result)
+
+
+def total_type(x: Array, dtype: Dynamic) -> DType:
+    """Integers are summed in the widest type of their sign, unless `dtype` says otherwise."""
+    wide = default_integer(require_array(x).device)
+    if x.dtype.is_integer and not x.dtype.is_signed:
+        wide = dtypes.u64 if wide is dtypes.i64 else dtypes.u32
+    return require_dtype(dtype, x.dtype if x.dtype.is_float else wide)
+
+
+@public
+def sum(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
+    """Floats narrower than f32 are added in f32."""
+    total = total_type(x, dtype)
+    return _fold(x, _sums(total), axis, total, keepdims)
+
+
+@public
+def prod(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
+    """Floats narrower than f32 are multiplied in f32."""
+    total = total_type(x, dtype)
+    return _fold(x, _products(total), axis, total, keepdims)
+
+
+def _require_some(x: Array, axis: Axes, name: str) -> tuple[Shape, int]:
+    axes, count = _chosen(x, axis)
+    if not count:
+        raise ShapeError(f"there is no {name} of no elements, as in an array of shape {x.shape}")
+    return axes, count
+
+
+@public
+def max(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NaN if there is one."""
+    _require_some(x, axis, "max")
+    return _fold(x, _extremes(x.dtype, largest=True), axis, x.dtype, keepdims)
+
+
+@public
+def min(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NaN if there is one."""
+    _require_some(x, axis, "min")
+    return _fold(x, _extremes(x.dtype, largest=False), axis, x.dtype, keepdims)
+
+
+@public
+def any(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Whether some element is not zero."""
+    return _fold(x, _EITHER, axis, dtypes.bool_, keepdims)
+
+
+@public
+def all(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """Whether no element is zero."""
+    return _fold(x, _BOTH, axis, dtypes.bool_, keepdims)
+
+
+def _position(x: Array, axis: int | None, keepdims: bool, largest: bool) -> Array:
+    if isinstance(axis, tuple | list):
+        raise KindError(f"'axis' must be one int or None, not {axis!r}")
+    axes, count = _require_some(x, axis, "argmax" if largest else "argmin")
+    dtype = default_integer(x.device)
+    if count == 1:
+        return copied(0, fresh(x.device, dtype, _result_shape(x, axes, keepdims)))
+    reducer = Position(folds.extreme_types(x.dtype, count), largest)
+    return reduced(x, reducer, axes, dtype, bool(keepdims))
+
+
+@public
+def argmax(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The position of the first NaN, or else of the first of the largest elements."""
+    return _position(x, axis, keepdims, True)
+
+
+@public
+def argmin(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The position of the first NaN, or else of the first of the smallest elements."""
+    return _position(x, axis, keepdims, False)
+
+
+def _in_floats(x: Array, compute: Callable[[DType], Array]) -> Array:
+    """A result that is rounded once, from the type that `compute` is given."""
+    dtype = as_float(require_array(x).dtype, x.device)
+    return converted(compute(working_type(dtype)), dtype)
+
+
+def _mean(x: Array, axis: Axes, dtype: DType, keepdims: bool) -> Array:
+    return divide(_fold(x, _sums(dtype), axis, dtype, keepdims), _chosen(x, axis)[1])
+
+
+def _variance(x: Array, axis: Axes, dtype: DType, correction: float, keepdims: bool) -> Array:
+    squares = square(subtract(converted(x, dtype), _mean(x, axis, dtype, True)))
+    count = _chosen(x, axis)[1] - correction
+    return divide(
+        _fold(squares, _sums(dtype), axis, dtype, keepdims), count if count > 0 else math.nan
+    )
+
+
+@public
+def mean(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """NaN for no elements."""
+    return _in_floats(x, lambda dtype: _mean(x, axis, dtype, keepdims))
+
+
+@public
+def var(
+    x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    """The divisor is the count less `correction`, and gives NaN unless it is positive."""
+    return _in_floats(x, lambda dtype: _variance(x, axis, dtype, correction, keepdims))
+
+
+@public
+def std(
+    x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
+) -> Array:
+    """The square root of `var`."""
+    return _in_floats(x, lambda dtype: sqrt(_variance(x, axis, dtype, correction, keepdims)))
