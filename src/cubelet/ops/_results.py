@@ -66,7 +66,7 @@ def _allocate(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
         return x._new(x.device, dtype, shape)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        return x.new_empty(shape, dtype=_in_torch(dtype))
+        return x.new_empty(shape, dtype=torch_type(dtype))
     device = require_tensor(x, "x").device
     if device is None:
         return np.empty(shape, dtype.dtype)
@@ -78,7 +78,7 @@ def _allocate(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
 
 
 @functools.cache
-def _in_torch(dtype: DType) -> Dynamic:
+def torch_type(dtype: DType) -> Dynamic:
     name = "float4_e2m1fn_x2" if dtype is e2m1x2 else dtype.dtype.name
     if (found := getattr(sys.modules["torch"], name, None)) is None:
         raise LaunchError(f"PyTorch has no type for {dtype}", "pass a cb.Array instead")

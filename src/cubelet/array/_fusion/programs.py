@@ -84,8 +84,8 @@ class Program:
         self.results = [slot for slot, want in enumerate(wanted) if want]
         self.steps: list[Step] = []
         for work in works:
-            frees = [k for k in (*work.reads, *work.makes) if last[k] is work and not kept[k]]
-            spare, made = set(frees), []
+            frees = [k for k in (*work.reads, *work.makes) if last[k] is work and not wanted[k]]
+            spare, made = {k for k in frees if not kept[k]}, []
             for slot in work.makes:
                 node = nodes[slot]
                 twins = (k for own, k in work.twins if own == slot and k in spare)
