@@ -1,0 +1,175 @@
+"""Array operations share kernels and memory, and give what they would one by one."""
+
+import numpy as np
+import pytest
+
+import cubelet as cb
+from array_programs import Program
+from cubelet.array import _tape
+from launch_counts import calls, launches
+
+xp = cb.array
+
+
+def randoms(*shapes, dtype=np.float32):
+    random = np.random.default_rng(len(shapes))
+    return [random.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def own(*hosts):
+    return [cb.asarray(x, copy=True) for x in hosts]
+
+
+def chain(xp, a, b):
+    c = xp.tanh(a * 1.5 + b)
+    return xp.where(c > 0, xp.sqrt(xp.abs(c)), c * c - a) / 3
+
+
+def softmax(xp, x, axis=-1):
+    powers = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return powers / xp.sum(powers, axis=axis, keepdims=True)
+
+
+def layer_norm(xp, x, weight, bias):
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    return centred / xp.sqrt(xp.var(x, axis=-1, keepdims=True) + 1e-5) * weight + bias
+
+
+def distances(xp, a, b):
+    return xp.sqrt(xp.sum((a[:, None] - b) ** 2, axis=-1))
+
+
+def dense(xp, x, weight, bias, skipped):
+    return xp.maximum(x @ weight + bias, 0) + skipped
+
+
+def across_views(xp, a, b):
+    return xp.permute_dims(a * 2, (1, 0))[::-1, 1:] + xp.reshape(b + 1, (6, 4))
+
+
+ONE_KERNEL = [
+    (chain, [(37, 50), (50,)]),
+    (softmax, [(300, 129)]),
+    (softmax, [(3, 70, 64)]),
+    (lambda xp, x: softmax(xp, x, 0), [(20, 3000)]),
+    (layer_norm, [(300, 96), (96,), (96,)]),
+    (distances, [(40, 8), (30, 8)]),
+    (dense, [(2, 35, 24), (24, 40), (40,), (2, 35, 40)]),
+    (across_views, [(5, 6), (24,)]),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes"), ONE_KERNEL)
+def test_an_expression_is_one_kernel(device, function, shapes):
+    hosts = randoms(*shapes)
+    arrays = own(*hosts)
+    with launches() as seen:
+        found = function(xp, *arrays).numpy()
+    assert len(seen) == 1
+    wanted = function(np, *(x.astype(np.float64) for x in hosts))
+    np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_fusing_changes_no_bit_of_an_element_wise_result(device, dtype):
+    a, b, c = own(*randoms(999, 999, 999, dtype=dtype))
+    product = a * b
+    device.sync()
+    one_by_one = (product + c).numpy()
+    np.testing.assert_array_equal((a * b + c).numpy(), one_by_one)
+    np.testing.assert_array_equal(one_by_one, a.numpy() * b.numpy() + c.numpy())
+
+
+def test_a_result_that_nothing_can_see_is_never_computed(device):
+    (x,) = own(*randoms(10))
+    with launches() as seen:
+        xp.exp(x) + 1
+        device.sync()
+    assert not seen
+
+
+def test_results_that_share_their_work_share_a_kernel(device):
+    (host,) = randoms(100)
+    (x,) = own(host)
+    with launches() as seen:
+        common = xp.exp(x)
+        first, second = common + 1, common * 2
+        device.sync()
+    assert len(seen) == 1
+    for found, wanted in (common, 0), (first - 1, 0), (second, np.exp(host)):
+        np.testing.assert_allclose(found.numpy() - wanted, np.exp(host), atol=1e-5)
+
+
+def test_a_repeated_expression_is_planned_once(device, monkeypatch):
+    hosts = randoms((8, 16), (16,))
+    a, b = own(*hosts)
+    chain(xp, a, b).numpy()
+    plans = calls(monkeypatch, _tape, "Program")
+    for factor in range(5):
+        a, b = own(hosts[0] * factor, hosts[1])
+        wanted = chain(np, hosts[0] * factor, hosts[1])
+        np.testing.assert_allclose(chain(xp, a, b).numpy(), wanted, rtol=1e-4, atol=1e-5)
+    assert not plans
+
+
+@pytest.mark.usefixtures("compiled")
+def test_other_sizes_and_numbers_compile_nothing(device, monkeypatch):
+    def scaled(rows, columns, factor):
+        (host,) = randoms((rows, columns))
+        found = softmax(xp, own(host)[0] * factor + rows)
+        np.testing.assert_allclose(found.numpy(), softmax(np, host * factor + rows), rtol=1e-3)
+
+    scaled(200, 128, 0.5)
+    compilations = calls(monkeypatch, type(device._target), "compile")
+    for step in range(1, 6):
+        scaled(200 + step, 128 - 4 * step, 0.25 * step)
+    assert not compilations
+
+
+def address(x):
+    return x._cell.read()._address
+
+
+def test_an_input_that_nothing_else_sees_lends_its_memory(device):
+    (x,) = own(np.float32([1, 2, 3]))
+    before, x = address(x), x * 2 + 1
+    assert address(x) == before
+    x = cb.ops.scatter(x, *own(np.int32([2]), np.float32([10])))
+    assert address(x) == before and x.numpy().tolist() == [3, 5, 17]
+
+
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], lambda x: x + 0])
+def test_an_input_that_is_still_seen_is_left_alone(device, keep):
+    (x,) = own(np.float32([1, 2, 3]))
+    kept = keep(x)
+    x = cb.ops.scatter(x, *own(np.int32([2]), np.float32([10]))) * 2
+    assert x.numpy().tolist() == [2, 4, 26] and kept.numpy().tolist()[-2:] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: x + x[::-1, :],
+        lambda xp, x: x + xp.permute_dims(x, (1, 0)),
+        lambda xp, x: x - x[:1, :],
+        lambda xp, x: xp.broadcast_to(x[0, :], x.shape) * 2 + x,
+        lambda xp, x: x - xp.max(x, axis=0),
+        lambda xp, x: x @ x + x,
+    ],
+)
+def test_an_input_that_is_read_at_other_places_lends_nothing(device, function):
+    host = np.arange(70 * 70, dtype=np.int32).reshape(70, 70) % 23
+    found = function(xp, own(host)[0])
+    np.testing.assert_array_equal(found.numpy(), function(np, host))
+
+
+def test_a_chain_too_long_for_one_kernel_is_cut(device):
+    hosts = [np.full(5, k, np.int32) for k in range(150)]
+    assert sum(own(*hosts)).numpy().tolist() == [150 * 149 // 2] * 5
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_agrees_with_numpy(device, seed):
+    # The third run repeats the launches that the second recorded.
+    for _ in range(3):
+        Program(seed, [np.float32, np.int32][seed % 2]).run(25)
