@@ -164,7 +164,7 @@ class _Tracer:
         """A lowering may leave the last cast to this, but its shapes must be PyTorch's."""
         if isinstance(traced, tuple | list):
             return [self._checked(*pair) for pair in zip(traced, found, strict=True)]
-        if not isinstance(traced, torch.Tensor):
+        if not isinstance(traced, torch.Tensor) or found is None:
             return None
         if found.shape != self.sizes.of(traced.shape):
             raise Unsupported(f"Cubelet's result has the shape {found.shape}")
@@ -299,6 +299,12 @@ class _Traced:
 
     def __getitem__(self, position: int) -> _Traced:
         return _Traced(self.tracer, self.node, self.value[position])
+
+    def is_used(self, position: int) -> bool:
+        return any(
+            user.target is not operator.getitem or (user.args[1] == position and bool(user.users))
+            for user in self.node.users
+        )
 
     def argument(self, position: int) -> Dynamic:
         return map_arg(self.node.args[position], lambda node: node.meta["val"])

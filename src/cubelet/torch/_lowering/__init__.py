@@ -1,6 +1,15 @@
 """PyTorch's operators as array operations. Each module adds a family to the table."""
 
-from cubelet.torch._lowering import creation, indexing, layout, networks, pointwise, reductions
+from cubelet.torch._lowering import (
+    creation,
+    indexing,
+    layout,
+    networks,
+    pointwise,
+    reductions,
+    scatters,
+    windows,
+)
 from cubelet.torch._lowering.registry import LOWERINGS, further_decompositions
 
 __all__ = [
@@ -12,4 +21,6 @@ __all__ = [
     "networks",
     "pointwise",
     "reductions",
+    "scatters",
+    "windows",
 ]

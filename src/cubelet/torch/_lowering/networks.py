@@ -11,9 +11,9 @@ import torch
 from cubelet import ops
 from cubelet.array._array import Array
 from cubelet.array._products import product
-from cubelet.lang.trace import Dynamic
 from cubelet.ops._numbers import working_type
 from cubelet.torch import _attention as _attention
+from cubelet.torch import _attention  # noqa: F401  (it defines the operator)
 from cubelet.torch._lowering.pointwise import mapped
 from cubelet.torch._lowering.registry import Traced, aten, library, lowers, require
 

@@ -45,6 +45,11 @@ def _mean(out: Traced, x: Array, dim: Dims, keepdim: bool = False, dtype: Dynami
     return statistics.mean(converted(x, out.dtype), axis=axes(x, dim), keepdims=keepdim)
 
 
+@lowers(aten.amax.default)
+def _largest(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return statistics.max(x, axis=axes(x, dim), keepdims=keepdim)
+
+
 @lowers(aten.any.dim)
 def _any(out: Traced, x: Array, dim: int, keepdim: bool = False) -> Array:
     return statistics.any(x, axis=axes(x, dim), keepdims=keepdim)

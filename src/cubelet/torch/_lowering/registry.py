@@ -16,6 +16,7 @@ from torch._decomp import get_decompositions
 
 from cubelet.array._array import Array, called
 from cubelet.array._forms import Form
+from cubelet.array._operations import copied
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 
@@ -44,6 +45,9 @@ class Traced(Protocol):
         """That of a new array, with its axes in the traced order."""
 
     def __getitem__(self, position: int) -> Traced: ...
+
+    def is_used(self, position: int) -> bool:
+        """Whether anything reads this one of several results. If not, None may stand for it."""
 
     def argument(self, position: int) -> Dynamic:
         """As traced: a fake tensor, a number, or a list of them."""
@@ -79,9 +83,11 @@ def library(
 ) -> list[Array]:
     """Put off `function(*operands, out=...)`, where `out` is a tuple for several results.
 
-    The function calls `cubelet.ops`, and must not fail for these forms. With `updates`, `out` may be
-    the first operand.
+    The function calls `cubelet.ops`, and must not fail for these forms. With `updates`, `out` may
+    be the first operand.
     """
+    if not any(each.size for each in results):
+        return [copied(0, each) for each in results]
     present = [x is not None for x in operands]
 
     def fill(outs: Sequence[Dynamic], tensors: Sequence[Dynamic]) -> None:
@@ -95,3 +101,8 @@ def library(
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def per_axis(sizes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """To PyTorch, a list of one size has it for every axis."""
+    return tuple(sizes) * (rank if len(sizes) == 1 else 1)
