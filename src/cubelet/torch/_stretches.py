@@ -306,6 +306,14 @@ class _Traced:
             for user in self.node.users
         )
 
+    def fills_storage(self) -> bool:
+        x, of = self.argument(0), self.tracer.sizes.of
+        nbytes, size = of((x.untyped_storage().nbytes(), x.numel()))
+        return (
+            nbytes == size * x.element_size()
+            and dense_order(of(x.shape), of(x.stride())) is not None
+        )
+
     def argument(self, position: int) -> Dynamic:
         return map_arg(self.node.args[position], lambda node: node.meta["val"])
 

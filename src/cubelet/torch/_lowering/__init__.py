@@ -2,9 +2,13 @@
 
 from cubelet.torch._lowering import (
     creation,
+    functions,
     indexing,
+    integers,
     layout,
     networks,
+    normalisation,
+    order,
     pointwise,
     reductions,
     scatters,
@@ -15,10 +19,14 @@ from cubelet.torch._lowering.registry import LOWERINGS, further_decompositions
 __all__ = [
     "LOWERINGS",
     "creation",
+    "functions",
     "further_decompositions",
     "indexing",
+    "integers",
     "layout",
     "networks",
+    "normalisation",
+    "order",
     "pointwise",
     "reductions",
     "scatters",

@@ -1,4 +1,4 @@
-"""Matrix products, attention, convolution and pooling."""
+"""Matrix products, attention and convolution."""
 
 from __future__ import annotations
 
@@ -9,13 +9,25 @@ from collections.abc import Sequence
 import torch
 
 from cubelet import ops
+from cubelet.array import _statistics as statistics
 from cubelet.array._array import Array
 from cubelet.array._products import product
+from cubelet.lang import dtypes
+from cubelet.lang.trace import Dynamic
 from cubelet.ops._numbers import working_type
 from cubelet.torch import _attention as _attention
-from cubelet.torch import _attention  # noqa: F401  (it defines the operator)
 from cubelet.torch._lowering.pointwise import mapped
-from cubelet.torch._lowering.registry import Traced, aten, library, lowers, require
+from cubelet.torch._lowering.registry import (
+    Traced,
+    aten,
+    decomposed,
+    library,
+    lowers,
+    per_axis,
+    require,
+)
+
+decomposed(aten.addmv, aten._addmm_activation)
 
 
 @lowers(aten.mm.default, aten.bmm.default)
@@ -64,9 +76,61 @@ def _convolve(
     output_padding: Sequence[int],
     groups: int,
 ) -> Array:
-    require(not transposed, "it is transposed")
-    function = (ops.conv1d, ops.conv2d, ops.conv3d)[weight.ndim - 3]
-    options = tuple(stride), tuple(padding), tuple(dilation), groups
-    return library(lambda *xs, out: function(*xs, *options, out=out), [out.form], x, weight, bias)[
-        0
+    rank = _spatial_rank(x, weight)
+    sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+    sizes |= {"output_padding": output_padding} if transposed else {}
+    options = {name: per_axis(each, rank) for name, each in sizes.items()}
+    function = getattr(ops, f"conv{'_transpose' * transposed}{rank}d")
+    require(bias is None or bias.dtype is x.dtype, "its bias has another type")
+    return library(
+        functools.partial(function, groups=groups, **options), [out.form], x, weight, bias
+    )[0]
+
+
+def _spatial_rank(x: Array, weight: Array) -> int:
+    require(x.size and weight.size, "an operand is empty")
+    require(
+        x.dtype is weight.dtype and x.dtype is not dtypes.bool_,
+        "its types are not one kind of number",
+    )
+    return weight.ndim - 2
+
+
+@lowers(aten.convolution_backward.default)
+def _convolution_gradients(
+    out: Traced,
+    gradient: Array,
+    x: Array,
+    weight: Array,
+    bias_shape: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> list[Array | None]:
+    """A transposed convolution's are a plain one's, with `x` and the gradient changing places."""
+    rank = _spatial_rank(x, weight)
+    options = per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), groups
+    if transposed:
+        pairs = zip(per_axis(output_padding, rank), options[0], strict=True)
+        require(all(extra < step for extra, step in pairs), "its output padding is a whole stride")
+    convolve, shape, filters = getattr(ops, f"conv{rank}d"), x.shape, weight.shape
+
+    def for_input(gradient: Dynamic, weight: Dynamic, out: Dynamic) -> None:
+        if transposed:
+            convolve(gradient, weight, None, *options, out=out)
+        else:
+            ops.conv_backward_input(shape, weight, gradient, *options, out=out)
+
+    def for_weight(fine: Dynamic, coarse: Dynamic, out: Dynamic) -> None:
+        ops.conv_backward_weight(fine, filters, coarse, *options, out=out)
+
+    images = (gradient, x) if transposed else (x, gradient)
+    return [
+        library(for_input, [out[0].form], gradient, weight)[0] if wanted[0] else None,
+        library(for_weight, [out[1].form], *images)[0] if wanted[1] else None,
+        statistics.sum(gradient, axis=(0, *range(2, x.ndim))) if wanted[2] else None,
     ]

@@ -1,117 +1,130 @@
-"""Reductions and normalisations. The latter are written out, so that they fuse with others."""
+"""Reductions, which fuse with what comes before and after them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Sequence
 
-from cubelet.array import _elementwise as each
 from cubelet.array import _statistics as statistics
 from cubelet.array._array import Array
 from cubelet.array._operations import converted
 from cubelet.array._views import reshape
+from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._numbers import working_type
-from cubelet.std import maths
-from cubelet.torch._lowering.pointwise import mapped
-from cubelet.torch._lowering.registry import Traced, aten, lowers
+from cubelet.std import floats, maths
+from cubelet.torch._lowering.pointwise import cast, compared, mapped
+from cubelet.torch._lowering.registry import Traced, aten, decomposed, lowers
 
 Dims = int | Sequence[int] | None
+Axes = tuple[int, ...] | None
+Reduction = Callable[..., Array]
+
+decomposed(aten.dist)
 
 
-def axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
+def axes(x: Array, dim: Dims) -> Axes:
     """To PyTorch no axes are all of them, and a tensor with none has an axis 0."""
-    return (
-        None
-        if dim is None or not x.ndim
-        else (dim,)
-        if isinstance(dim, int)
-        else tuple(dim) or None
-    )
+    if dim is None or not x.ndim:
+        return None
+    return (dim,) if isinstance(dim, int) else tuple(dim) or None
 
 
 def wide(x: Array) -> Array:
     return converted(x, working_type(x.dtype))
 
 
-@lowers(aten.sum.dim_IntList)
-def _sum(out: Traced, x: Array, dim: Dims, keepdim: bool = False, dtype: Dynamic = None) -> Array:
-    return statistics.sum(
-        converted(x, out.dtype), axis=axes(x, dim), dtype=out.dtype, keepdims=keepdim
-    )
+def _total(total: Reduction, of_bools: Reduction, *operators: Dynamic) -> None:
+    @lowers(*operators)
+    def _(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False, **_: Dynamic) -> Array:
+        x, along = cast(x, out.dtype), axes(x, dim)
+        if out.dtype is dtypes.bool_:
+            return of_bools(x, axis=along, keepdims=keepdim)
+        return total(x, axis=along, dtype=out.dtype, keepdims=keepdim)
 
 
-@lowers(aten.mean.dim)
-def _mean(out: Traced, x: Array, dim: Dims, keepdim: bool = False, dtype: Dynamic = None) -> Array:
+def _extreme(name: str, value: Reduction, position: Reduction) -> None:
+    @lowers(getattr(aten, f"a{name}").default, getattr(aten, name).default)
+    def values(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+        return value(x, axis=axes(x, dim), keepdims=keepdim)
+
+    @lowers(getattr(aten, f"arg{name}").default)
+    def positions(out: Traced, x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+        return position(x, axis=dim if x.ndim else None, keepdims=keepdim)
+
+    @lowers(getattr(aten, name).dim)
+    def both(out: Traced, x: Array, *where: Dynamic) -> list[Array | None]:
+        return [values(out, x, *where), positions(out, x, *where) if out.is_used(1) else None]
+
+
+_total(statistics.sum, statistics.any, aten.sum.dim_IntList)
+_total(statistics.prod, statistics.all, aten.prod.default, aten.prod.dim_int)
+_extreme("max", statistics.max, statistics.argmax)
+_extreme("min", statistics.min, statistics.argmin)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def _mean(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False, **_: Dynamic) -> Array:
     return statistics.mean(converted(x, out.dtype), axis=axes(x, dim), keepdims=keepdim)
 
 
-@lowers(aten.amax.default)
-def _largest(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return statistics.max(x, axis=axes(x, dim), keepdims=keepdim)
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(out: Traced, x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    """Unlike the others, it takes an empty list to mean no axes."""
+    along = () if isinstance(dim, Sequence) and not dim else axes(x, dim)
+    return statistics.any(converted(x, dtypes.bool_), axis=along, keepdims=keepdim)
 
 
-@lowers(aten.any.dim)
-def _any(out: Traced, x: Array, dim: int, keepdim: bool = False) -> Array:
-    return statistics.any(x, axis=axes(x, dim), keepdims=keepdim)
-
-
-def _shifted(x: Array, dim: int) -> Array:
+def moments(x: Array, along: Axes, correction: float = 0) -> tuple[Array, Array, Array]:
+    """The distances from the mean, the variance and the mean. The last two keep every axis."""
     x = wide(x)
-    return x - statistics.max(x, axis=axes(x, dim), keepdims=True) if x.size else x
-
-
-@lowers(aten._softmax.default)
-def _softmax(out: Traced, x: Array, dim: int, half_to_float: bool) -> Array:
-    powers = each.exp(_shifted(x, dim))
-    return powers * (1 / statistics.sum(powers, axis=axes(x, dim), keepdims=True))
-
-
-@lowers(aten._log_softmax.default)
-def _log_softmax(out: Traced, x: Array, dim: int, half_to_float: bool) -> Array:
-    shifted = _shifted(x, dim)
-    return shifted - each.log(statistics.sum(each.exp(shifted), axis=axes(x, dim), keepdims=True))
-
-
-def _inverse_deviation(variance: Array, eps: float) -> Array:
-    return mapped(maths.rsqrt, variance.dtype, variance + eps, costly=True)
-
-
-def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
-    x = x if weight is None else x * converted(weight, x.dtype)
-    return x if bias is None else x + converted(bias, x.dtype)
-
-
-@lowers(aten.native_layer_norm.default)
-def _layer_norm(
-    out: Traced,
-    x: Array,
-    shape: Sequence[int],
-    weight: Array | None,
-    bias: Array | None,
-    eps: float,
-) -> list[Array]:
-    x, last = wide(x), tuple(range(-len(shape), 0))
-    mean = statistics.mean(x, axis=last, keepdims=True)
+    count = x.size if along is None else math.prod(x.shape[axis] for axis in along)
+    mean = statistics.mean(x, axis=along, keepdims=True)
     centred = x - mean
-    scale = _inverse_deviation(statistics.mean(centred * centred, axis=last, keepdims=True), eps)
-    return [_affine(centred * scale, weight, bias), mean, scale]
+    squares = statistics.sum(centred * centred, axis=along, keepdims=True)
+    return centred, mapped(operator.truediv, x.dtype, squares, max(count - correction, 0)), mean
 
 
-@lowers(aten._native_batch_norm_legit_no_training.default)
-def _batch_norm(
-    out: Traced,
-    x: Array,
-    weight: Array | None,
-    bias: Array | None,
-    mean: Array,
-    variance: Array,
-    momentum: float,
-    eps: float,
+@lowers(aten.var_mean.correction)
+def _variance_and_mean(
+    out: Traced, x: Array, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> list[Array]:
-    x, shape = wide(x), (-1, *[1] * (x.ndim - 2))
-    scale = _inverse_deviation(converted(variance, x.dtype), eps)
-    centred = x - reshape(converted(mean, x.dtype), shape)
-    factor = reshape(_affine(scale, weight, None), shape)
-    result = _affine(centred, factor, None if bias is None else reshape(bias, shape))
-    # Only a card's kernel gives the statistics back.
-    return [result, *(v if out[k].shape == v.shape else v[:0] for k, v in ((1, mean), (2, scale)))]
+    found = moments(x, axes(x, dim), 1 if correction is None else correction)
+    return [reshape(v, out[0].shape) for v in found[1:]]
+
+
+@lowers(aten.var.correction)
+def _variance(
+    out: Traced, x: Array, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Array:
+    return reshape(moments(x, axes(x, dim), 1 if correction is None else correction)[1], out.shape)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def _norm(
+    out: Traced, x: Array, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: Dynamic
+) -> Array:
+    dtype, along = working_type(out.dtype), axes(x, dim)
+    x = mapped(floats.abs, dtype, x)
+    if math.isinf(order):
+        return (statistics.max if order > 0 else statistics.min)(x, axis=along, keepdims=keepdim)
+
+    def total(terms: Array) -> Array:
+        return statistics.sum(converted(terms, dtype), axis=along, keepdims=keepdim)
+
+    if order in (0, 1):
+        return total(x if order else compared(operator.ne, dtype, x, 0))
+    if order == 2:
+        return mapped(floats.sqrt, dtype, total(x * x))
+    powers = total(mapped(maths.power, dtype, x, order, costly=True))
+    return mapped(maths.power, dtype, powers, 1 / order, costly=True)
+
+
+@lowers(aten._cdist_forward.default)
+def _distances(out: Traced, a: Array, b: Array, order: float, mode: int | None) -> Array:
+    a, b = (
+        reshape(a, (*a.shape[:-1], 1, a.shape[-1])),
+        reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])),
+    )
+    return _norm(out, wide(a) - wide(b), order, -1)

@@ -49,6 +49,9 @@ class Traced(Protocol):
     def is_used(self, position: int) -> bool:
         """Whether anything reads this one of several results. If not, None may stand for it."""
 
+    def fills_storage(self) -> bool:
+        """Whether the first argument was traced as each element of its storage, once."""
+
     def argument(self, position: int) -> Dynamic:
         """As traced: a fake tensor, a number, or a list of them."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -39,12 +40,8 @@ def _scattered(x: Array, axis: int, index: Array, source: Array | float, op: str
         source = broadcast_to(copied(source, fresh(x.device, x.dtype, ())), index.shape)
     operands = x, index, with_an_axis(converted(source, x.dtype))
     form = fresh(x.device, x.dtype, x.shape, x._form.order)
-    (found,) = library(
-        lambda *xs, out: ops.scatter(*xs, axis=axis, op=op, out=out),
-        [form],
-        *operands,
-        updates=True,
-    )
+    scatter = functools.partial(ops.scatter, axis=axis, op=op)
+    (found,) = library(scatter, [form], *operands, updates=True)
     return reshape(found, shape)
 
 

@@ -122,4 +122,6 @@ _pooling(3)
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def _sample(out: Traced, x: Array, grid: Array, blend: int, border: int, corners: bool) -> Array:
     options = _BLENDS[blend], _BORDERS[border], corners
-    return library(lambda *xs, out: ops.grid_sample(*xs, *options, out=out), [out.form], x, grid)[0]
+    return library(
+        lambda x, grid, out: ops.grid_sample(x, grid, *options, out=out), [out.form], x, grid
+    )[0]
