@@ -8,6 +8,8 @@ import numpy as np
 
 from cubelet import pickles
 from cubelet.array._array import Array
+from cubelet.array._errors import KindError, ShapeError
+from cubelet.array._pairs import Complex, find_complex, paired, parts
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.ir.nodes import Lanes
@@ -56,6 +58,8 @@ def asarray(
 
     It shares `x`'s memory, if that is the device's own, unless it must convert or `copy` is true.
     """
+    if find_complex(dtype) or find_complex(getattr(x, "dtype", None)):
+        return _complex(x, dtype, device, copy)
     x = _borrowed(x)
     home = x.device if isinstance(x, Array) and device is None else placement.device(device)
     wanted = None if dtype is None else element_type(dtype)
@@ -68,7 +72,7 @@ def asarray(
     rounds = wanted is dtypes.tf32 and not (isinstance(x, Array) and x.dtype is wanted)
     converts = wanted is not None and (source.dtype != wanted.dtype or rounds)
     if copy is False and (converts or home._memory is not None or not _shares(x)):
-        raise LaunchError(f"this cannot become an array on {home} without a copy")
+        raise ShapeError(f"this cannot become an array on {home} without a copy")
     element = x.dtype if isinstance(x, Array) else element_type(source.dtype)
     element, source = (
         wanted or element,
@@ -84,6 +88,28 @@ def asarray(
     array, packed = Array._new(home, element, source.shape), np.ascontiguousarray(source)
     home._memory.upload(array._allocation, 0, packed.ctypes.data, packed.nbytes)
     return array
+
+
+def _complex(x: Dynamic, dtype: object, device: Device | str | None, copy: bool | None) -> Array:
+    wanted = find_complex(x.dtype if dtype is None else dtype)
+    if wanted is None:
+        raise KindError(f"complex numbers cannot become {dtype}", "take real(x) or abs(x) first")
+    if isinstance(x, Complex):
+        return paired(*(asarray(part, wanted.part, device, copy) for part in parts(x)))
+    if copy is False:
+        raise ShapeError("this cannot become a complex array without a copy")
+    if is_torch(x):
+        device, x = device or require_tensor(x.real, "x").device, x.detach().cpu().resolve_conj()
+    home = x.device if isinstance(x, Array) and device is None else device
+    values = _as_numpy(x, wanted.dtype)
+    return paired(*(asarray(part.copy(), None, home) for part in (values.real, values.imag)))
+
+
+def _as_numpy(x: Dynamic, dtype: Dynamic) -> Lanes:
+    try:
+        return np.asarray(x, dtype)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ShapeError(f"this cannot become an array: {error}") from None
 
 
 @pickles.reader("array")
@@ -128,10 +154,7 @@ def _on_host(x: Dynamic, wanted: DType | None) -> Lanes:
         x = x.astype(x.dtype.newbyteorder("="))
     tensor = as_tensor(x, "the array")
     if tensor is None:
-        try:
-            return np.array(x, float if wanted is not None and wanted.is_float else None)
-        except (OverflowError, TypeError, ValueError) as error:
-            raise LaunchError(f"this cannot become an array: {error}") from None
+        return _as_numpy(x, float if wanted is not None and wanted.is_float else None).copy()
     if isinstance(tensor.owner, np.ndarray):
         return np.asarray(tensor.owner).view()
     view = host_view(tensor, tensor.address)

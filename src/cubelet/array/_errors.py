@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from cubelet.errors import Error, LaunchError, hide_frames
+from cubelet.errors import Error, KernelFault, LaunchError, hide_frames
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +30,10 @@ class KeyIndexError(LaunchError, IndexError):
 
 class AxisError(ShapeError, IndexError):
     """An array has no such axis."""
+
+
+class IndexFault(KernelFault, IndexError):
+    """A kernel found an index that is out of range."""
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:

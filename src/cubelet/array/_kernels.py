@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
+from cubelet.lang import dtypes
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
-from cubelet.std import maths
+from cubelet.lang.values.casts import bitcast
+from cubelet.std import floats, maths
 
 
 @func
@@ -37,3 +41,49 @@ def power_of_number(a: Dynamic, b: Dynamic) -> Dynamic:
     if b == 3:
         return a * a * a
     return maths.power(a, b)
+
+
+@func
+def reciprocal(v: Dynamic) -> Dynamic:
+    return 1 / v
+
+
+@func
+def nextafter(v: Dynamic, goal: Dynamic) -> Dynamic:
+    """Floats of one sign are in the order of their bits."""
+    word = {2: dtypes.u16, 4: dtypes.u32, 8: dtypes.u64}[v.dtype.itemsize]
+    bits, sign = bitcast(v, word), word(1 << 8 * word.itemsize - 1)
+    moved = where((v < goal) == (v > 0), word(bits + 1), word(bits - 1))
+    found = bitcast(where(v == 0, word(bitcast(goal, word) & sign | 1), moved), v.dtype)
+    found = where(v == goal, goal, found)
+    return where(floats.isnan(v) | floats.isnan(goal), v.dtype(math.nan), found)
+
+
+@func
+def same(v: Dynamic) -> Dynamic:
+    return v
+
+
+@func
+def pairs_equal(x: Dynamic, y: Dynamic, u: Dynamic, v: Dynamic) -> Dynamic:
+    return (x == u) & (y == v)
+
+
+@func
+def pairs_differ(x: Dynamic, y: Dynamic, u: Dynamic, v: Dynamic) -> Dynamic:
+    return (x != u) | (y != v)
+
+
+@func
+def both_finite(x: Dynamic, y: Dynamic) -> Dynamic:
+    return floats.isfinite(x) & floats.isfinite(y)
+
+
+@func
+def either_infinite(x: Dynamic, y: Dynamic) -> Dynamic:
+    return floats.isinf(x) | floats.isinf(y)
+
+
+@func
+def either_nan(x: Dynamic, y: Dynamic) -> Dynamic:
+    return floats.isnan(x) | floats.isnan(y)

@@ -78,7 +78,7 @@ class Operation:
 
 def operands_of(given: Sequence[Dynamic]) -> Sequence[Dynamic]:
     """Arrays and Python's own numbers, of which at least one is an array."""
-    first = next((x for x in given if type(x) is Array), None)
+    first = next((require_array(x) for x in given if isinstance(x, Array)), None)
     if first is None:
         raise KindError(f"this takes a cb.Array, not {describe(given[0])}", "use asarray first")
     return [x if type(x) is Array or type(x) in _NUMBERS else _plain(x, first) for x in given]
@@ -89,9 +89,9 @@ def _plain(value: Dynamic, beside: Array) -> Dynamic:
         return value.item()
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if not isinstance(value, np.ndarray):
-        raise KindError(f"an operand must be an array or a number, not {describe(value)}")
-    return asarray(value, device=beside.device)
+    if not isinstance(value, np.ndarray | Array):
+        raise KindError(f"an operand must be an array or a real number, not {describe(value)}")
+    return require_array(asarray(value, device=beside.device))
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -203,7 +203,7 @@ def assign(target: Array, value: Array | float, *, dropped: bool = False) -> Non
     """Write every element. With `dropped`, nothing but the caller has the value's cell."""
     form, cell = target._form, target._cell
     if not form.writable:
-        raise ShapeError("this array is read-only", "copy it with asarray(x, copy=True)")
+        require_writable(target)
     if not isinstance(value, Array):
         value = _as_operand(value, form.dtype)
     elif value.device is not form.device:
@@ -219,6 +219,11 @@ def assign(target: Array, value: Array | float, *, dropped: bool = False) -> Non
     rule = _store_rule(_key(value), form)
     if form.size:
         _tape.store(rule.node, _values(rule, (value,))[0], cell)
+
+
+def require_writable(x: Array) -> None:
+    if not x._form.writable:
+        raise ShapeError("this array is read-only", "copy it with asarray(x, copy=True)")
 
 
 def _may_alias(a: Array, b: Array) -> bool:
@@ -258,6 +263,13 @@ def multiplied(a: Array, b: Array, shape: Shape, dtype: DType) -> Array:
 
 
 def require_array(x: Dynamic, name: str = "x") -> Array:
+    """One of real numbers."""
+    if type(x) is not Array:
+        raise KindError(f"'{name}' must hold real numbers, not {any_array(x, name).dtype}")
+    return x
+
+
+def any_array(x: Dynamic, name: str = "x") -> Array:
     if not isinstance(x, Array):
         raise KindError(
             f"'{name}' must be a cb.Array, but it is {describe(x)}", "use asarray first"

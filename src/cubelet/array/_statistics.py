@@ -7,18 +7,24 @@ import math
 import operator
 from collections.abc import Callable
 
+from cubelet import ops
+from cubelet.array import _complex_kernels
 from cubelet.array._array import Array
 from cubelet.array._elementwise import divide, sqrt, square, subtract
 from cubelet.array._errors import KindError, ShapeError, public
 from cubelet.array._forms import fresh
-from cubelet.array._operations import converted, copied, reduced, require_array
+from cubelet.array._library import later
+from cubelet.array._operations import any_array, converted, copied, reduced, require_array
+from cubelet.array._pairs import Complex, find_complex, from_parts, paired, parts, partwise
 from cubelet.array._promotion import as_float, default_integer, promoted
+from cubelet.array._types import cast, element, part_of
 from cubelet.array._views import axes_of, reshape
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
+from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape
-from cubelet.ops._numbers import require_dtype, working_type
+from cubelet.ops._numbers import working_type
 from cubelet.ops._reduction import folds
 from cubelet.ops._reduction.reducers import Fold, Position
 
@@ -54,12 +60,35 @@ def total_type(x: Array, dtype: Dynamic) -> DType:
     wide = default_integer(require_array(x).device)
     if x.dtype.is_integer and not x.dtype.is_signed:
         wide = dtypes.u64 if wide is dtypes.i64 else dtypes.u32
-    return require_dtype(dtype, x.dtype if x.dtype.is_float else wide)
+    return part_of(element(dtype)) if dtype is not None else x.dtype if x.dtype.is_float else wide
+
+
+def complex_terms(x: Array, dtype: Dynamic) -> Array | None:
+    """`x` in the type of its sum, if either is complex."""
+    if isinstance(any_array(x), Complex) or find_complex(dtype):
+        return x if dtype is None else cast(x, element(dtype))
+    return None
+
+
+@func
+def _times(a: Dynamic, b: Dynamic) -> Dynamic:
+    return _complex_kernels.multiply(*a, *b)
+
+
+def _multiply_into(real: Dynamic, imag: Dynamic, *, way: Dynamic, **options: Dynamic) -> None:
+    way(_times, (real, imag), (1.0, 0.0), **options)
+
+
+def complex_products(x: Array, shape: Shape, **options: Dynamic) -> Array:
+    form = fresh(x.device, x._form.dtype, shape)
+    return paired(*later(_multiply_into, [form, form], *parts(x), **options))
 
 
 @public
 def sum(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
     """Floats narrower than f32 are added in f32."""
+    if (terms := complex_terms(x, dtype)) is not None:
+        return from_parts(*(sum(part, axis=axis, keepdims=keepdims) for part in parts(terms)))
     total = total_type(x, dtype)
     return _fold(x, _sums(total), axis, total, keepdims)
 
@@ -67,6 +96,10 @@ def sum(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool
 @public
 def prod(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
     """Floats narrower than f32 are multiplied in f32."""
+    if (terms := complex_terms(x, dtype)) is not None:
+        axes, _ = _chosen(parts(terms)[0], axis)
+        shape = _result_shape(x, axes, keepdims)
+        return complex_products(terms, shape, way=ops.reduce, axis=axes, keepdims=bool(keepdims))
     total = total_type(x, dtype)
     return _fold(x, _products(total), axis, total, keepdims)
 
@@ -92,16 +125,26 @@ def min(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return _fold(x, _extremes(x.dtype, largest=False), axis, x.dtype, keepdims)
 
 
+def _truths(x: Array) -> Array:
+    return cast(any_array(x), dtypes.bool_)
+
+
+@public
+def count_nonzero(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return sum(_truths(x), axis=axis, keepdims=keepdims)
+
+
 @public
 def any(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether some element is not zero."""
-    return _fold(x, _EITHER, axis, dtypes.bool_, keepdims)
+    return _fold(_truths(x), _EITHER, axis, dtypes.bool_, keepdims)
 
 
 @public
 def all(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether no element is zero."""
-    return _fold(x, _BOTH, axis, dtypes.bool_, keepdims)
+    return _fold(_truths(x), _BOTH, axis, dtypes.bool_, keepdims)
 
 
 def _position(x: Array, axis: int | None, keepdims: bool, largest: bool) -> Array:
@@ -146,6 +189,7 @@ def _variance(x: Array, axis: Axes, dtype: DType, correction: float, keepdims: b
 
 
 @public
+@partwise
 def mean(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """NaN for no elements."""
     return _in_floats(x, lambda dtype: _mean(x, axis, dtype, keepdims))

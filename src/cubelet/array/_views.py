@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from cubelet.array._array import Array, wrap
 from cubelet.array._errors import AxisError, KeyIndexError, KindError, ShapeError, public
 from cubelet.array._forms import Form, fresh, picked
-from cubelet.array._operations import copied, require_array, stretched
+from cubelet.array._operations import any_array, broadcast, copied, require_array, stretched
+from cubelet.array._pairs import partwise
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape, restrided
 from cubelet.runtime.dlpack import packed
@@ -38,7 +39,24 @@ def axes_of(axes: Dynamic, rank: int, name: str = "axis") -> Shape:
     return found
 
 
+def axis_of(axis: Dynamic, rank: int, name: str = "axis") -> int:
+    if axis is None or isinstance(axis, tuple | list):
+        raise KindError(f"'{name}' must be one int, not {axis!r}")
+    return axes_of(axis, rank, name)[0]
+
+
+def shape_of(shape: Dynamic) -> Shape:
+    if min(sizes := integers(shape, "shape"), default=0) < 0:
+        raise ShapeError(f"{sizes} is not a shape")
+    return sizes
+
+
+def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 @public
+@partwise
 def reshape(x: Array, /, shape: Sequence[int], *, copy: bool | None = None) -> Array:
     """A view if strides can give the shape, and otherwise a copy. One size may be -1."""
     sizes = integers(shape, "shape")
@@ -65,6 +83,7 @@ def _reshaped(x: Form, given: Shape) -> Form | None:
 
 
 @public
+@partwise
 def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
     """Axis k of the view is `axes[k]` of `x`."""
     return wrap(_permuted(require_array(x)._form, integers(axes, "axes")), x._cell)
@@ -78,13 +97,87 @@ def _permuted(x: Form, axes: Shape) -> Form:
 
 
 @public
+@partwise
 def broadcast_to(x: Array, /, shape: Sequence[int]) -> Array:
     """A view, which is read-only if any element repeats."""
-    own, sizes = require_array(x)._form, integers(shape, "shape")
-    if min(sizes, default=0) < 0:
-        raise ShapeError(f"{sizes} is not a shape")
+    own, sizes = require_array(x)._form, shape_of(shape)
     alone = math.prod(sizes) <= own.size
     return wrap(own.viewed(sizes, stretched(own, sizes), writable=alone), x._cell)
+
+
+@public
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """The shape to which they all broadcast."""
+    return broadcast([shape_of(shape) for shape in shapes])
+
+
+@public
+def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+    """Views that all have one shape."""
+    shape = broadcast([any_array(x).shape for x in arrays])
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+@public
+def expand_dims(x: Array, /, axis: int | tuple[int, ...] = 0) -> Array:
+    """A view with an axis of size 1 at each of these positions among its own."""
+    added = integers(axis, "axis")
+    new, sizes = axes_of(added, rank := any_array(x).ndim + len(added)), iter(x.shape)
+    return reshape(x, tuple(1 if k in new else next(sizes) for k in range(rank)))
+
+
+@public
+def squeeze(x: Array, /, axis: int | tuple[int, ...]) -> Array:
+    """A view without these axes, which have size 1."""
+    gone = axes_of(integers(axis, "axis"), any_array(x).ndim)
+    if any(x.shape[k] != 1 for k in gone):
+        raise ShapeError(f"axis {axis} of an array of shape {x.shape} does not have size 1")
+    return reshape(x, tuple(size for k, size in enumerate(x.shape) if k not in gone))
+
+
+@public
+def moveaxis(
+    x: Array, source: int | tuple[int, ...], destination: int | tuple[int, ...], /
+) -> Array:
+    """A view with these axes moved, and the others in their order."""
+    moved = axes_of(integers(source, "source"), any_array(x).ndim, "source")
+    places = axes_of(integers(destination, "destination"), x.ndim, "destination")
+    if len(moved) != len(places):
+        raise ShapeError(f"the axes {source} cannot go to the positions {destination}")
+    others = (k for k in range(x.ndim) if k not in moved)
+    order = [moved[places.index(k)] if k in places else next(others) for k in range(x.ndim)]
+    return permute_dims(x, order)
+
+
+@public
+def matrix_transpose(x: Array, /) -> Array:
+    """A view with the last two axes exchanged."""
+    if any_array(x).ndim < 2:
+        raise ShapeError(f"an array of shape {x.shape} is not made of matrices")
+    return permute_dims(x, (*range(x.ndim - 2), -1, -2))
+
+
+@public
+def flip(x: Array, /, *, axis: int | tuple[int, ...] | None = None) -> Array:
+    """A view that runs backwards along these axes, or all."""
+    axes = axes_of(axis, any_array(x).ndim)
+    return view(x, [slice(None, None, -1 if k in axes else 1) for k in range(x.ndim)])
+
+
+@public
+def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """A view for each position along an axis."""
+    axis = axis_of(axis, any_array(x).ndim)
+    return tuple(along(x, axis, k) for k in range(x.shape[axis]))
+
+
+@partwise
+def view(x: Array, key: Sequence[Dynamic]) -> Array:
+    return wrap(sliced(x._form, key), x._cell)
+
+
+def along(x: Array, axis: int, item: int | slice) -> Array:
+    return view(x, (*[slice(None)] * axis, item))
 
 
 def sliced(x: Form, key: Sequence[Dynamic]) -> Form:
@@ -92,6 +185,8 @@ def sliced(x: Form, key: Sequence[Dynamic]) -> Form:
     spare = len(x.shape) - sum(item is not None and item is not ... for item in key)
     if spare < 0:
         raise KeyIndexError(f"too many indices for an array of shape {x.shape}")
+    if sum(item is ... for item in key) > 1:
+        raise KeyIndexError("a key can have only one ...")
     shape: list[int] = []
     strides: list[int] = []
     axis = offset = 0

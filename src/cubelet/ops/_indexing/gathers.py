@@ -76,6 +76,14 @@ def take(
 
 
 @operation
+def take_at(x: Dynamic, axis: int, *indices: Dynamic) -> Dynamic:
+    """As `take`, with an index for each of several axes from `axis` on. They have one shape."""
+    source, found = operand(x, "x"), [index_operand(index, "indices") for index in indices]
+    shape = _taken_shape(source, axis, len(found), found[0].shape)
+    return _take(Output(None, shape, source.dtype, [source, *found]), source, axis, found, True)
+
+
+@operation
 def take_along_axis(
     x: Dynamic, indices: Dynamic, /, *, axis: int = -1, out: Dynamic = None
 ) -> Dynamic:

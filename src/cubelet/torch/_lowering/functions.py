@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from cubelet.array._array import Array
+from cubelet.array._kernels import power, reciprocal
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
 from cubelet.ops import _activations
 from cubelet.std import floats, maths
-from cubelet.torch._lowering.pointwise import Function, mapped, plain, reciprocal
+from cubelet.torch._lowering.pointwise import Function, mapped, plain
 from cubelet.torch._lowering.registry import Traced, aten, lowers, require
 
 _ELEMENTARY = (
@@ -24,15 +25,6 @@ for _name in _ELEMENTARY:
 plain(floats.sqrt, aten.sqrt.default)
 plain(_activations._relu, aten.relu.default)
 plain(_activations._sigmoid, aten.sigmoid.default, costly=True)
-
-
-@func
-def _power(base: Dynamic, exponent: Dynamic) -> Dynamic:
-    """A negative power of an integer is its true value, cut towards 0."""
-    if base.dtype.is_float:
-        return maths.power(base, exponent)
-    whole = (exponent >= 0) | (base == 1) | (base == -1)
-    return where(whole, base ** where(exponent < 0, exponent & 1, exponent), 0)
 
 
 @func
@@ -54,7 +46,7 @@ _POWERS: dict[float, Function] = {
     -1: reciprocal,
     -2: _inverse_square,
 }
-plain(_power, aten.pow.Tensor_Tensor, aten.pow.Scalar, costly=True)
+plain(power, aten.pow.Tensor_Tensor, aten.pow.Scalar, costly=True)
 
 
 @lowers(aten.pow.Tensor_Scalar)
@@ -64,7 +56,7 @@ def _power_of_number(out: Traced, x: Array, exponent: float) -> Array:
         return x
     if exponent in _POWERS:
         return mapped(_POWERS[exponent], out.dtype, x)
-    return mapped(_power, out.dtype, x, exponent, costly=True)
+    return mapped(power, out.dtype, x, exponent, costly=True)
 
 
 @func

@@ -5,17 +5,17 @@ Dividing by an integer 0 is a `cb.KernelFault`, as it is an error on PyTorch's C
 
 from __future__ import annotations
 
-import math
 import operator
 
 from cubelet.array._array import Array
 from cubelet.array._forms import fresh
+from cubelet.array._kernels import nextafter
 from cubelet.array._operations import converted, copied
 from cubelet.lang import dtypes
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
-from cubelet.lang.values.casts import bitcast, cast
+from cubelet.lang.values.casts import cast
 from cubelet.ops._map import map_into
 from cubelet.ops._operands import operand
 from cubelet.std import floats, maths
@@ -91,18 +91,7 @@ for _function, _side, _method in (operator.lshift, "left", "l"), (operator.rshif
     plain(_function, _special.Tensor, _special.Scalar)
 
 
-@func
-def _neighbour(v: Dynamic, goal: Dynamic) -> Dynamic:
-    """Floats of one sign are in the order of their bits."""
-    word = {2: dtypes.u16, 4: dtypes.u32, 8: dtypes.u64}[v.dtype.itemsize]
-    bits, sign = bitcast(v, word), word(1 << 8 * word.itemsize - 1)
-    moved = where((v < goal) == (v > 0), word(bits + 1), word(bits - 1))
-    found = bitcast(where(v == 0, word(bitcast(goal, word) & sign | 1), moved), v.dtype)
-    found = where(v == goal, goal, found)
-    return where(floats.isnan(v) | floats.isnan(goal), v.dtype(math.nan), found)
-
-
 @lowers(aten.nextafter.default)
 def _nextafter(out: Traced, x: Array, goal: Array) -> Array:
     require(out.dtype.is_float and out.dtype.itemsize > 1, f"it steps through {out.dtype}")
-    return operation(_neighbour, (out.dtype,) * 2, out.dtype)(x, goal)
+    return operation(nextafter, (out.dtype,) * 2, out.dtype)(x, goal)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from cubelet.array._array import Array
+from cubelet.array._kernels import reciprocal
 from cubelet.array._operations import Operation, converted
 from cubelet.array._views import broadcast_to
 from cubelet.lang import dtypes
@@ -85,11 +86,6 @@ def _rounding(function: Function, overload: Dynamic) -> None:
 def _sign(v: Dynamic) -> Dynamic:
     """A NaN gives 0."""
     return where(v > 0, 1, where(v < 0, -1, 0))
-
-
-@func
-def reciprocal(v: Dynamic) -> Dynamic:
-    return 1 / v
 
 
 plain(operator.mul, aten.mul.Tensor, aten.mul.Scalar)
