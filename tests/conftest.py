@@ -18,6 +18,8 @@ vulkan_setup.configure()
 os.environ["CUBELET_VERIFY"] = "1"
 os.environ["CUBELET_CACHE_DIR"] = tempfile.mkdtemp(prefix="cubelet-tests-")
 atexit.register(shutil.rmtree, os.environ["CUBELET_CACHE_DIR"], ignore_errors=True)
+# SciPy reads this as it is imported, and only then takes arrays other than NumPy's.
+os.environ["SCIPY_ARRAY_API"] = "1"
 for name in ("CUBELET_DEVICE", "CUBELET_DEBUG"):
     os.environ.pop(name, None)
 

@@ -15,8 +15,8 @@ from cubelet.array._forms import fresh
 from cubelet.array._operations import any_array, copied
 from cubelet.array._pairs import ComplexType, complex64, paired
 from cubelet.array._promotion import promoted
-from cubelet.array._types import Element, astype, class_of, element, part_of
-from cubelet.array._views import shape_of
+from cubelet.array._types import Element, astype, class_of, copy_of, element, part_of
+from cubelet.array._views import broadcast_to, shape_of
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
@@ -129,15 +129,18 @@ def from_dlpack(x: Dynamic, /, *, device: Place = None, copy: bool | None = None
 def full(
     shape: Sizes, fill_value: Dynamic, *, dtype: Dynamic = None, device: Place = None
 ) -> Array:
-    """The type is by default that for such a number."""
+    """The type is by default that for such a number, or that of an array, which is broadcast."""
+    if isinstance(fill_value, Array):
+        value = astype(fill_value, _own(fill_value, dtype), copy=False, device=device)
+        return copy_of(broadcast_to(value, shape_of(shape)))
     kind, home = class_of(fill_value), placement.device(device)
-    wanted, value = type_for([kind], dtype, home), kind(fill_value)
+    wanted, number = type_for([kind], dtype, home), kind(fill_value)
     form = fresh(home, part_of(wanted), shape_of(shape))
     if isinstance(wanted, ComplexType):
-        return paired(copied(value.real, form), copied(value.imag, form))
+        return paired(copied(number.real, form), copied(number.imag, form))
     if kind is complex:
-        raise KindError(f"{value} cannot become {wanted}")
-    return copied(value, form)
+        raise KindError(f"{number} cannot become {wanted}")
+    return copied(number, form)
 
 
 @public

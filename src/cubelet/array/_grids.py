@@ -34,7 +34,7 @@ def _count(out: Tensor) -> None:
 
 
 def _count_into(*, out: Dynamic) -> None:
-    _count.over(len(out))(out)
+    _count.over(out.shape)(out)
 
 
 def positions(count: int, device: Device, dtype: DType | None = None) -> Array:

@@ -47,15 +47,14 @@ _BASIC = frozenset((int, slice, type(None), type(...)))
 
 
 @contextlib.contextmanager
-def _index_faults() -> Iterator[None]:
+def _index_faults(x: Array) -> Iterator[None]:
+    """On a device with its own memory, a fault that is raised here is an earlier launch's."""
     try:
         yield
     except KernelFault as fault:
-        if "out of range for axis" not in fault.message:
+        if x.device._memory is not None:
             raise
-        raise IndexFault(
-            fault.message.partition("assertion failed: ")[2] or fault.message
-        ) from None
+        raise IndexFault(fault.message, fault.hint) from None
 
 
 def _item(item: Dynamic) -> Dynamic:
@@ -164,7 +163,7 @@ def get(x: Array, key: Dynamic) -> Array:
     if _is_whole_mask(x, items) and items[0].ndim == x.ndim > 0:
         return from_parts(*(ops.masked_select(part, items[0]) for part in parts(x)))
     chosen = _Selection(x, items)
-    with _index_faults():
+    with _index_faults(x):
         return from_parts(*(take_at(p, chosen.axis, *chosen.indices) for p in parts(chosen.source)))
 
 
@@ -210,7 +209,7 @@ def _scatter(chosen: _Selection, values: Array) -> None:
     values = moveaxis(values, tuple(range(axis, axis + rank)), tuple(range(rank)))
     found = [_from_front(*pair) for pair in zip(chosen.indices, target.shape, strict=False)]
     index = stack(found, axis=-1) if count > 1 else reshape(found[0], (*found[0].shape, 1))
-    with _index_faults():
+    with _index_faults(target):
         for part, new in zip(parts(target), parts(values), strict=True):
             ops.scatter_nd(part, index, new, "set", out=part)
 
@@ -235,7 +234,7 @@ def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
     """The slices at `indices`, whose axes replace `axis`. Only a vector needs no axis."""
     if require_array(x).ndim != 1 and axis is None:
         raise ShapeError(f"'axis' must be given for an array of shape {x.shape}")
-    with _index_faults():
+    with _index_faults(x):
         found: Array = ops.take(x, _require_index(indices), axis=axis_of(axis or 0, x.ndim))
     return found
 
@@ -248,6 +247,6 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     if _require_index(indices).ndim != x.ndim:
         raise ShapeError(f"indices of shape {indices.shape} do not fit the shape {x.shape}")
     broadcast([replaced(x.shape, axis, 1), indices.shape])
-    with _index_faults():
+    with _index_faults(x):
         found: Array = ops.take_along_axis(x, indices, axis=axis)
     return found

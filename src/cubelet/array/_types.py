@@ -111,8 +111,8 @@ def result_type(*arrays_and_dtypes: Dynamic) -> Element:
     """The type in which arrays, types and Python's numbers meet."""
     weak = [x for x in arrays_and_dtypes if isinstance(x, numbers.Number)]
     strong = [_type_of(x) for x in arrays_and_dtypes if not isinstance(x, numbers.Number)]
-    if not strong:
-        raise ShapeError("at least one argument must be an array or a type")
+    if not arrays_and_dtypes:
+        raise ShapeError("there are no arrays, types or numbers to meet")
     device = next((x.device for x in arrays_and_dtypes if isinstance(x, Array)), None)
     device, classes = device or placement.device(None), list(map(class_of, weak))
     kinds: list[Kind] = [*map(part_of, strong), *(float if c is complex else c for c in classes)]

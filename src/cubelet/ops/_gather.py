@@ -58,7 +58,10 @@ def _arrange(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[Shap
     order = by_stride(range(len(shape)), strides[0])
     sizes, steps = merged([shape[k] for k in order], [[each[k] for k in order] for each in strides])
     sizes, steps = sizes or (1,), [step or (0,) for step in steps]
-    changing = (tuple(k for k, stride in enumerate(step) if stride) for step in steps[1:])
+    changing = (
+        tuple(k for k in range(len(sizes)) if any(step[k] for step in group))
+        for group in (steps[1:2], steps[2:])
+    )
     return sizes, steps, interned(_Axes(*changing))
 
 
@@ -73,8 +76,8 @@ def gather_into(
 ) -> None:
     """`out[p] = table[indices[0][p], indices[1][p], ..., *p]`.
 
-    The indices have the same strides. They broadcast, as do the table's other axes. A fault
-    counts the indexed axes from `first_axis`.
+    The indices broadcast, as do the table's other axes. A fault counts the indexed axes from
+    `first_axis`.
     """
     if not out.size:
         return
@@ -82,20 +85,20 @@ def gather_into(
     if 0 in table.shape[:count]:
         raise empty_axis(first_axis + table.shape.index(0))
     rest = table.permute(range(count, table.ndim)).broadcast(out.shape)
-    strides = out.strides, rest.strides, indices[0].broadcast(out.shape).strides
-    sizes, (out_steps, table_steps, index_steps), axes = _arrange(out.shape, strides)
+    strides = out.strides, rest.strides, *(index.broadcast(out.shape).strides for index in indices)
+    sizes, (out_steps, table_steps, *index_steps), axes = _arrange(out.shape, strides)
     table = table.strided(
         table.shape[:count] + _picked(sizes, axes.table),
         table.strides[:count] + _picked(table_steps, axes.table),
     )
-    layout = _picked(sizes, axes.indices), _picked(index_steps, axes.indices)
+    layouts = [(_picked(sizes, axes.indices), _picked(step, axes.indices)) for step in index_steps]
     # A register stays within a row, so rows that cannot fill one are run together.
     flat = device.is_simd and len(sizes) > 1 and sizes[-1] < device.plane_dim
     kind = axes, len(sizes), flat, wraps, count, table.dtype, indices[0].dtype
     kernel_for(_gather, kind).over(math.prod(sizes) if flat else sizes)(
         out.strided(sizes, out_steps).value,
         table.value,
-        tuple(index.strided(*layout).value for index in indices),
+        tuple(index.strided(*layout).value for index, layout in zip(indices, layouts, strict=True)),
         divisors(sizes) if flat else (),
         first_axis,
         axes,
