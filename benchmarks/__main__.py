@@ -12,19 +12,21 @@ def main() -> None:
     import torch
 
     from benchmarks import (
+        arrays,
         check,
         cpu,
         gpu,
         gpu_overheads,
         library,
         matrices,
+        models,
         overheads,
         scratch,
         webgpu,
     )
 
     known = [*{**cpu.CASES, **gpu.CASES}, "layer-norm", *overheads.CASES, "replay", *check.CASES]
-    known += [*matrices.NAMES, *library.NAMES, "scratch"]
+    known += [*matrices.NAMES, *library.NAMES, "scratch", *arrays.NAMES, *models.NAMES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(known)}; by default all")
     parser.add_argument(
@@ -44,6 +46,8 @@ def main() -> None:
             check.run(rounds)
         matrices.run("cpu", wanted, sizes, rounds)
         library.run("cpu", wanted, sizes, rounds)
+        arrays.run("cpu", wanted, sizes, rounds)
+        models.run("cpu", wanted, sizes, rounds)
         if not wanted or "scratch" in wanted:
             scratch.run("cpu")
     for name in (name for name in ("cuda", "vulkan") if options.device in (None, name)):
@@ -55,12 +59,14 @@ def main() -> None:
 
             cuda.run(wanted, sizes, rounds)
             gpu_overheads.run(wanted, rounds)
+            models.run(name, wanted, sizes, rounds)
             if not wanted or "scratch" in wanted:
                 scratch.run(name)
         else:
             gpu.run(wanted, sizes, rounds)
         matrices.run(name, wanted, sizes, rounds)
         library.run(name, wanted, sizes, rounds)
+        arrays.run(name, wanted, sizes, rounds)
         if not wanted or "replay" in wanted:
             gpu_overheads.replay(name, rounds)
     if options.device in (None, "webgpu"):

@@ -27,7 +27,7 @@ def _resident(field: str) -> int:
     return int(found[1]) << 10
 
 
-def _peak(call: Callable[[], object], device_name: str) -> int:
+def peak(call: Callable[[], object], device_name: str) -> int:
     """The second call of a kind makes its scratch tensors in turn, and the third all at once."""
     call()
     return max(_growth(call, device_name) for _ in range(2))
@@ -95,7 +95,7 @@ def run(device_name: str) -> None:
             if trial.initial is not None:
                 out = trial.theirs(*trial.inputs, out=None)
             ours, theirs = (
-                _peak(functools.partial(function, *trial.inputs, out=out), device_name) / _MIB
+                peak(functools.partial(function, *trial.inputs, out=out), device_name) / _MIB
                 for function in (trial.ours, trial.theirs)
             )
             verdict = "**missed**" * (ours > theirs + 1)

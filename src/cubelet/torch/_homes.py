@@ -66,10 +66,13 @@ class Shared(Home):
     """Kernels use PyTorch's own memory."""
 
     def taken(self, tensor: torch.Tensor) -> tuple[Dynamic, int]:
+        if tensor.data_ptr() % tensor.element_size():
+            # Weights that are mapped from a file may start at any byte.
+            tensor = tensor.detach().as_strided((room_of(tensor),), (1,)).clone()
         return tensor, tensor.data_ptr()
 
     def misalignment(self, tensor: torch.Tensor, unit: int) -> int:
-        return tensor.data_ptr() % unit
+        return 0 if tensor.data_ptr() % tensor.element_size() else tensor.data_ptr() % unit
 
 
 @dataclass

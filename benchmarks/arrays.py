@@ -1,0 +1,175 @@
+"""`cubelet.array`: fused expressions, the host's cost of one operation, and GPT-2's decoding.
+
+Each call of an expression makes its result, and then waits for the device.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+import cubelet as cb
+from benchmarks import measure, models
+from benchmarks.measure import OURS
+from cubelet import array as xp
+from cubelet import ops
+from examples import gpt2
+
+NAMES = ("chain", "written-out", "operation", "decoding")
+_CHAIN_SIZES = {
+    "cpu": (1 << 24, 16_000_003, 10 << 24),
+    "cuda": (1 << 28, 250_000_003, 10 << 28),
+}
+_ROW_SHAPES = {
+    "cpu": ((4096, 1024), (4001, 1003), (40960, 1024)),
+    "cuda": ((65536, 4096), (60001, 4099), (655360, 4096)),
+}
+_DECODING_TARGETS = {"cpu": 1.2, "cuda": 4.0, "vulkan": 2.0}
+_PROMPT, _NEW_TOKENS = 16, 64
+_STEPS = 2000
+_CHECKED = 1 << 16
+
+
+def _finished(run: Callable[[], object], wait: Callable[[], object]) -> measure.Sampler:
+    return measure.on_host(lambda: (run(), wait()))
+
+
+def _ten_operations(xp: Any, a: Any, b: Any) -> Any:
+    c = (a * 1.5 + b) * (a - 0.25)
+    return xp.sqrt(xp.abs(c) + 1) / (b * b + 2)
+
+
+def _chain(device: cb.Device, size: int, rounds: int) -> None:
+    place = "cpu" if device.name == "cpu" else "cuda"
+    tensors = torch.randn(size, device=place), torch.randn(size, device=place)
+    arrays = [cb.asarray(x, copy=True) for x in tensors]
+    reference = _ten_operations(np, *(x[-_CHECKED:].cpu().double().numpy() for x in tensors))
+    measure.require_close(OURS, _ten_operations(xp, *arrays)[-_CHECKED:].numpy(), reference, 1e-5)
+    if place == "cpu":
+        hosts = [x.numpy() for x in tensors]
+        peer, target, theirs = "NumPy", 8.0, measure.on_host(lambda: _ten_operations(np, *hosts))
+    else:
+        compiled = torch.compile(_ten_operations, dynamic=False)
+        peer, target = "Inductor", 0.95
+        theirs = _finished(lambda: compiled(torch, *tensors), torch.cuda.synchronize)
+    ours = _finished(lambda: _ten_operations(xp, *arrays), device.sync)
+    timings = measure.interleaved({OURS: ours, peer: theirs}, rounds)
+    measure.rows("chain of ten", f"{size:,}", timings, {peer: target})
+
+
+def _layer_norm(xp: Any, x: Any, weight: Any, bias: Any) -> Any:
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    variance = xp.mean(centred * centred, axis=-1, keepdims=True)
+    return centred / xp.sqrt(variance + 1e-5) * weight + bias
+
+
+def _softmax(xp: Any, x: Any) -> Any:
+    powers = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
+    return powers / xp.sum(powers, axis=-1, keepdims=True)
+
+
+def _written_out(device: cb.Device, shape: tuple[int, int], rounds: int) -> None:
+    x, weight, bias = (
+        ops.randn(sizes, seed=seed, out=cb.empty(sizes))
+        for seed, sizes in enumerate([shape, shape[1:], shape[1:]])
+    )
+
+    def compare(name: str, function: Any, library: Callable[[], object], *others: Any) -> None:
+        hosts = (each.numpy().astype(np.float64) for each in (x[-64:], *others))
+        found = function(xp, x, *others)[-64:].numpy()
+        measure.require_close(OURS, found, function(np, *hosts), 1e-5)
+        samplers = {
+            OURS: _finished(lambda: function(xp, x, *others), device.sync),
+            "cubelet.ops": _finished(library, device.sync),
+        }
+        timings = measure.interleaved(samplers, rounds)
+        measure.rows(name, "×".join(map(str, shape)), timings, {"cubelet.ops": 0.85})
+
+    compare("softmax", _softmax, lambda: ops.softmax(x, axis=-1))
+    compare(
+        "layer norm", _layer_norm, lambda: ops.layer_norm(x, shape[1], weight, bias), weight, bias
+    )
+
+
+def _operation(device: cb.Device, rounds: int) -> None:
+    """In a loop, whose steps fuse; and alone, with a wait after each."""
+    place = "cpu" if device.name == "cpu" else "cuda"
+    waits = {OURS: device.sync, "PyTorch": torch.cuda.synchronize if place == "cuda" else int}
+    steps = {OURS: xp.ones(16), "PyTorch": torch.ones(16, device=place)}
+
+    def sampler(who: str, alone: bool) -> measure.Sampler:
+        def sample() -> float:
+            step, wait = steps[who], waits[who]
+            total, start = step * 0, time.perf_counter()
+            for _ in range(_STEPS):
+                total = total + step
+                if alone:
+                    wait()
+            wait()
+            seconds = time.perf_counter() - start
+            measure.require_close(who, float(total[0]), _STEPS, 0)
+            return seconds / _STEPS
+
+        for _ in range(3):
+            sample()
+        return sample
+
+    for name, alone in ("an addition in a loop", False), ("an addition, then a wait", True):
+        timings = measure.interleaved({who: sampler(who, alone) for who in steps}, rounds)
+        measure.rows(name, "16", timings, {"PyTorch": None if alone else 0.33})
+
+
+def _decoding(device: cb.Device, rounds: int) -> None:
+    """The time for each new token, with the prompt's share, and the recording of the graph."""
+    place = "cpu" if device.name == "cpu" else "cuda"
+    peer, source = models.build("GPT-2")
+    config = peer.config
+    weights = {k: xp.asarray(v.numpy()) for k, v in peer.transformer.state_dict().items()}
+    model = gpt2.Model(weights, config.n_layer, config.n_head, config.layer_norm_epsilon)
+    prompt = torch.randint(config.vocab_size, (1, _PROMPT))
+    peer.to(place)
+
+    def theirs() -> list[int]:
+        options = {"do_sample": False, "max_new_tokens": _NEW_TOKENS, "eos_token_id": None}
+        found = peer.generate(prompt.to(place), pad_token_id=0, **options)
+        return list(found[0, _PROMPT:].tolist())
+
+    def ours() -> list[int]:
+        return list(model.generate(prompt[0].tolist(), _NEW_TOKENS))
+
+    if ours() != theirs():
+        raise SystemExit(f"{OURS} is wrong: its tokens are not those of transformers")
+
+    def per_token(run: Callable[[], object]) -> measure.Sampler:
+        def sample() -> float:
+            time.sleep(0.1)
+            start = time.perf_counter()
+            run()
+            return (time.perf_counter() - start) / _NEW_TOKENS
+
+        return sample
+
+    samplers = {OURS: per_token(ours), "transformers": per_token(theirs)}
+    size = f"{_PROMPT} + {_NEW_TOKENS} tokens, {source}"
+    targets = {"transformers": _DECODING_TARGETS[device.name]}
+    measure.rows("a token of GPT-2", size, measure.interleaved(samplers, rounds), targets)
+
+
+def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
+    names = set(wanted or NAMES) & ({"decoding"} if device_name == "vulkan" else set(NAMES))
+    if not names:
+        return
+    with cb.device(device_name) as device:
+        measure.heading(f"{device_name}: {device.description}; PyTorch {torch.__version__}")
+        for size in _CHAIN_SIZES[device_name][:sizes] if "chain" in names else ():
+            _chain(device, size, rounds)
+        torch.cuda.empty_cache()
+        for shape in _ROW_SHAPES[device_name][:sizes] if "written-out" in names else ():
+            _written_out(device, shape, rounds)
+        device.release_memory()
+        if "operation" in names:
+            _operation(device, rounds)
+        if "decoding" in names:
+            _decoding(device, rounds)

@@ -1,0 +1,211 @@
+"""`torch.compile(..., backend="cubelet")`: its options, and what any back end must do."""
+
+import copy
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import cubelet as cb
+from launch_counts import calls, launches
+
+
+def compiled(function, dynamic=None, **options):
+    options = {"fallback": False, **options}
+    return torch.compile(function, backend="cubelet", dynamic=dynamic, options=options)
+
+
+def network():
+    layers = nn.Linear(16, 24), nn.GELU(), nn.LayerNorm(24), nn.Linear(24, 5), nn.Softmax(-1)
+    return nn.Sequential(*layers)
+
+
+@pytest.fixture
+def here(device):
+    """New tensors are where the device's kernels can take them."""
+    with torch.device("cuda" if device.name.startswith("cuda") else "cpu"):
+        yield {"device": device}
+
+
+def test_it_is_found_by_name_and_needs_no_compiler():
+    program = """
+import torch
+double = torch.compile(lambda x: x * 2, backend="cubelet", options={"fallback": False})
+print(double(torch.ones(2)).tolist())
+"""
+    bare = os.environ | {"PATH": "", "CXX": "none", "CC": "none"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=bare) == b"[2.0, 2.0]\n"
+
+
+@pytest.mark.sampled
+def test_training_follows_eager(here):
+    ours, x = network(), torch.randn(3, 7, 16)
+    theirs = copy.deepcopy(ours)
+    for model in compiled(ours, **here), theirs:
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            optimiser.zero_grad()
+            model(x).square().sum().backward()
+            optimiser.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@torch.no_grad()
+def test_neighbouring_operators_share_kernels():
+    fused, x = compiled(network()), torch.randn(300, 16)
+    with launches() as seen:
+        fused(x)
+    assert len(seen) == 4
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@torch.no_grad()
+def test_sizes_and_strides_can_change(dynamic):
+    model = network()
+    fused = compiled(model, dynamic)
+    for x in (
+        torch.randn(4, 16),
+        torch.randn(9, 16),
+        torch.randn(16, 6).T,
+        torch.randn(9, 17)[:, 1:],
+    ):
+        assert_close(fused(x), model(x))
+
+
+def test_a_number_can_change():
+    scale = compiled(lambda x, factor, shift: x * factor + shift)
+    for factor, shift in (1.5, 1), (2.5, 2), (-0.0, 3), (4.0, 4):
+        assert scale(torch.ones(2), factor, shift).tolist() == [factor + shift] * 2
+
+
+def test_a_missing_operator_falls_back_with_one_warning_that_names_it(here):
+    def function(x):
+        return torch.linalg.matrix_exp(x * 0.5) + x
+
+    fused, x = compiled(function, fallback=True, **here), torch.randn(3, 3)
+    with pytest.warns(UserWarning, match="aten.linalg_matrix_exp"):
+        assert_close(fused(x), function(x))
+    with warnings.catch_warnings(action="error"):
+        assert_close(fused(x + 1), function(x + 1))
+
+
+def test_a_fallback_can_be_forbidden():
+    with pytest.raises(cb.LaunchError, match=r"aten\.linalg_matrix_exp"):
+        compiled(torch.linalg.matrix_exp)(torch.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"falback": False}, "no option 'falback'"), ({"device": "abacus"}, "abacus")],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(lambda x: x + 1, **options)(torch.ones(1))
+
+
+def test_an_index_out_of_range_is_an_error(here):
+    fused = compiled(functional.embedding, **here)
+    with pytest.raises(cb.KernelFault):
+        fused(torch.tensor([3]), torch.ones(3, 2))
+        here["device"].sync()
+    assert fused(torch.tensor([2]), torch.ones(3, 2)).tolist() == [[1, 1]]
+
+
+def test_a_seed_gives_eagers_random_numbers():
+    def function(x):
+        return x * torch.rand_like(x) + torch.randn(8)
+
+    x, results = torch.ones(8), []
+    for each in compiled(function), function:
+        torch.manual_seed(5)
+        results.append(each(x))
+    assert_close(*results)
+
+
+def test_inputs_change_and_results_share_memory_as_in_eager(here):
+    def function(x, y):
+        x[1:].add_(y[:-1])
+        z = (x * 2).reshape(2, 3).T
+        return x[::2], z, z[1], y.clone(), y + 0, y + 0
+
+    outcomes = []
+    for each in compiled(function, **here), function:
+        x, y = torch.arange(6.0), torch.ones(6)
+        results = each(x, y)
+        for step, result in enumerate(results):
+            result += 10**step
+        outcomes.append((x, y, results))
+    assert_close(*outcomes, check_stride=True)
+
+
+@torch.no_grad()
+def test_host_tensors_are_not_copied():
+    x = torch.randn(100)
+    with launches() as seen:
+        found = compiled(lambda x: x.exp() + 1)(x)
+    (launch,) = seen
+    tensors = (launch.arguments.leaves[k] for k in launch.special.memories.values())
+    assert {each.address for each in tensors} == {x.data_ptr(), found.data_ptr()}
+
+
+CHANGES = [
+    lambda weight: weight.mul_(2),
+    lambda weight: weight.data.mul_(2),
+    lambda weight: weight.detach().numpy().__imul__(2),
+    lambda weight: setattr(weight, "data", weight * 2),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_weights_stay_on_the_device_until_they_change(vulkan, monkeypatch, change):
+    model, x = nn.Linear(64, 32), torch.randn(2, 64)
+    fused = compiled(model, device="vulkan")
+    for _ in range(3):
+        assert_close(fused(x), model(x))
+        uploads = calls(monkeypatch, type(vulkan._memory), "upload")
+        fused(x)
+        assert [arguments[-1] for arguments in uploads] == [x.nbytes]
+        change(model.weight)
+
+
+ATTENTION = {
+    "plain": dict,
+    "causal": lambda: {"is_causal": True, "scale": 0.2},
+    "masked": lambda: {
+        "attn_mask": (torch.rand(2, 1, 9, 9) < 0.7) & (torch.arange(9) > 0)[:, None]
+    },
+    "biased": lambda: {"attn_mask": torch.randn(9, 9)},
+    "learned": lambda: {"attn_mask": torch.randn(9, 9, requires_grad=True)},
+}
+
+
+@pytest.mark.parametrize("kind", ATTENTION)
+def test_attention_has_eagers_results_and_gradients(kind):
+    def attend(packed, options):
+        found = functional.scaled_dot_product_attention(*packed.permute(2, 0, 3, 1, 4), **options)
+        return found.transpose(1, 2).reshape(2, 9, -1)
+
+    packed, options = torch.randn(2, 9, 3, 4, 8, requires_grad=True), ATTENTION[kind]()
+    results = [each(packed, options) for each in (compiled(attend), attend)]
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y.square().sum(), packed) for y in results))
+
+
+@torch.no_grad()
+def test_autocast_gives_eagers_types():
+    model, x = network(), torch.randn(4, 16)
+    with torch.autocast("cpu"):
+        assert_close(compiled(model)(x), model(x), rtol=0, atol=2**-7)
+
+
+def test_a_tensor_that_starts_at_an_odd_byte_is_read():
+    x = torch.frombuffer(bytearray(49), dtype=torch.float32, offset=1).copy_(torch.arange(12))
+    found = torch.compile(lambda x: x.view(3, 4).T * 2, backend="cubelet")(x)
+    torch.testing.assert_close(found, torch.arange(12.0).view(3, 4).T * 2)
