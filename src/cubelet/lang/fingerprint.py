@@ -29,12 +29,13 @@ _RECORDS = ("SimpleNamespace", "Namespace")
 
 def is_sealed(module: object) -> bool:
     """Whether the named module is taken never to change while the program runs."""
-    if not isinstance(module, str) or module.partition(".")[0] not in _SEALED:
+    if not isinstance(module, str) or (package := module.partition(".")[0]) not in _SEALED:
         return False
+    if package not in sys.stdlib_module_names:
+        return True
     # A user's own `code.py` or `test/` can shadow a name in the standard library.
     path = getattr(sys.modules.get(module), "__file__", None)
-    own = module.partition(".")[0] not in sys.stdlib_module_names
-    return own or (module in sys.modules and (path is None or path.startswith(sys.base_prefix)))
+    return module in sys.modules and (path is None or path.startswith(sys.base_prefix))
 
 
 class _Identity:

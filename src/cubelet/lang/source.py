@@ -38,6 +38,7 @@ _captured: weakref.WeakKeyDictionary[Callable[..., object], tuple[CodeType, str 
     weakref.WeakKeyDictionary()
 )
 _texts: dict[str, str] = {}
+_own: dict[int, tuple[CodeType, Definition]] = {}
 # What pickles brought: excerpts by their file, and the source of bytecode by its identity.
 _received: dict[str, str] = {}
 _sent: dict[str, Sent] = {}
@@ -152,7 +153,16 @@ def _matches(node: Definition, code: CodeType) -> bool:
 
 
 def definition(function: FunctionType) -> Definition:
+    if str(function.__module__).startswith("cubelet."):
+        return _own_definition(function)
     return _find(function)[1]
+
+
+def _own_definition(function: FunctionType) -> Definition:
+    """Cubelet's files do not change while it runs. Equal code may come from two places."""
+    if (known := _own.get(id(code := function.__code__))) is None:
+        known = _own[id(code)] = code, _find(function)[1]
+    return known[1]
 
 
 def _find(function: FunctionType) -> tuple[str, Definition]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, UNIT_POS
 from cubelet.std.matrices.matrix import Matrix
@@ -24,11 +24,13 @@ class Shared(Tile):
     kind, scope = "shared", "cube"
 
     @property
+    @intrinsic
     def shape(self) -> Shape:
         shape: Shape = self.tile.shape
         return shape
 
     @property
+    @intrinsic
     def dtype(self) -> DType:
         dtype: DType = self.tile.dtype
         return dtype
@@ -90,11 +92,13 @@ class Window(Tile):
         return Window(x, x.layout(boundary).slice(start, (*(1,) * (x.ndim - 2), *shape)))
 
     @property
+    @intrinsic
     def shape(self) -> Shape:
         *_, rows, columns = self.layout.sizes
         return (columns, rows) if self._turned else (rows, columns)
 
     @property
+    @intrinsic
     def dtype(self) -> DType:
         dtype: DType = self.x.dtype
         return dtype
@@ -103,7 +107,7 @@ class Window(Tile):
     def T(self) -> Window:
         return dataclasses.replace(self, _turned=not self._turned)
 
-    @func
+    @intrinsic
     def _index(self, pair: Sequence[Dynamic], batch: int = 0) -> tuple[Dynamic, ...]:
         return (*(batch,) * (self.x.ndim - 2), *(pair[::-1] if self._turned else pair))
 

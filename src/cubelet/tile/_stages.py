@@ -9,7 +9,7 @@ from typing import Protocol
 from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.positions import UNIT_POS_X
 from cubelet.tile._base import Shape, Tile, refuse, require
 
@@ -160,6 +160,7 @@ class Partition(Tile):
         return self._scope
 
     @property
+    @intrinsic
     def tiles(self) -> Shape:
         return len(self.grid), len(self.grid[0])
 

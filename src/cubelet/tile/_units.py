@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.arithmetic import maximum
 from cubelet.lang.values.planes import plane_elect, plane_sum
 from cubelet.lang.values.positions import PLANE_DIM, UNIT_POS_PLANE
@@ -48,10 +48,12 @@ class Registers(Tile):
         return "row-wise" if self.shape[1] == 1 else "register"
 
     @property
+    @intrinsic
     def shape(self) -> Shape:
         return len(self.rows), len(self.rows[0])
 
     @property
+    @intrinsic
     def dtype(self) -> DType:
         dtype: DType = self.rows[0][0].dtype
         return dtype
@@ -226,7 +228,7 @@ class PlaneVector(Tile):
         return dataclasses.replace(self, own=self.own.accumulate(a, b.own))
 
 
-@func
+@intrinsic
 def _split_depth(a: Dynamic, b: Dynamic) -> bool:
     both = isinstance(a, PlaneVector) and isinstance(b, PlaneVector)
     return both and (a.axis, b.axis, a.run) == (1, 0, b.run)

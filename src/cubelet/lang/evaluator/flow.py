@@ -94,6 +94,8 @@ class Flow:
         self.probing = False
         # Whether loops assume that what they assign by name changes.
         self.seeding = True
+        # How many more loops may guess their types wrongly. Each can double the work.
+        self.guesses = 3
         self.terminations = 0
         self.abandoned: list[Path] = []
         self._rewritten: set[Cell] = set()

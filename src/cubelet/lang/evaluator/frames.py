@@ -110,15 +110,18 @@ class Frame:
 
     def __post_init__(self) -> None:
         self.flow = self.evaluation.flow
+        self._spans: dict[ast.AST, Span] = {}
         self._file = file_of(self.function)
         self._library = str(self.function.__module__).startswith("cubelet.")
 
     def at(self, node: ast.expr | ast.stmt | ast.pattern) -> None:
         """Say that what is emitted or raised next comes from `node`."""
-        end = node.end_col_offset if node.end_lineno == node.lineno else None
-        self.evaluation.trace.builder.span = Span(
-            self._file, node.lineno, node.col_offset, end, self.name, self.caller, self._library
-        )
+        if (span := self._spans.get(node)) is None:
+            end = node.end_col_offset if node.end_lineno == node.lineno else None
+            span = self._spans[node] = Span(
+                self._file, node.lineno, node.col_offset, end, self.name, self.caller, self._library
+            )
+        self.evaluation.trace.builder.span = span
 
     def find(self, name: str) -> Cell | None:
         frame: Frame | None = self

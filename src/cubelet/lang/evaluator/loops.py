@@ -3,6 +3,8 @@
 What a run-time loop carries, and in which types, is found by probing: the body is evaluated
 and its IR thrown away, until the state at the top stops changing. Loops nested in a probe run
 once each, so the cost grows with the square of the nesting depth and never doubles per level.
+Where the variables that the body assigns all have types already, the first pass guesses that those
+hold, and is kept if they do.
 """
 
 from __future__ import annotations
@@ -45,7 +47,7 @@ from cubelet.lang.values.runtime import (
     is_number,
     kind_of,
 )
-from cubelet.lang.values.structs import ANYTHING, unify_rows
+from cubelet.lang.values.structs import ANYTHING, fields, is_static, rebuild, unify_rows
 from cubelet.lang.values.tensors import TensorValue
 
 _MAX_PROBES = 64
@@ -204,6 +206,29 @@ def _last_reads(definition: ast.AST) -> dict[str, int]:
     return lines
 
 
+def _is_typed(value: Dynamic) -> bool:
+    """Whether it is a run-time number of a settled type, or a tuple or struct of such."""
+    if isinstance(value, Scalar):
+        return not value._provisional
+    parts = None if isinstance(value, list) else fields(value)
+    varying = [part for part in parts or () if isinstance(part, list) or not is_static(part)]
+    return bool(varying) and all(map(_is_typed, varying))
+
+
+def _keeps_some(seeded: Dynamic, first: Dynamic, ends: Sequence[Dynamic]) -> bool:
+    """Whether a value that was seeded for `first` has a number that no path changes."""
+    if isinstance(seeded, Scalar):
+        return all(
+            end is seeded or (isinstance(first, Scalar) and same_scalar([first, end]))
+            for end in ends
+        )
+    rows = [fields(value) or [] for value in (seeded, first, *ends)]
+    if len(set(map(len, rows))) > 1:
+        return True
+    columns = zip(*rows, strict=True)
+    return any(own is not old and _keeps_some(own, old, others) for own, old, *others in columns)
+
+
 class _Loop:
     """Builds one run-time loop. `top` is the state at the top of its body."""
 
@@ -237,7 +262,8 @@ class _Loop:
         flow, nested, seeding = self.flow, self.flow.probing, self.flow.seeding
         seeded = self.seed() if seeding else set()
         marks = [len(join.arrivals) for join in flow.joins]
-        final = careful = False
+        careful = False
+        final = guessed = seeding and not nested and flow.guesses > 0 and self.guess(seeded)
         first_error: CompileError | None = None
         for probe in range(_MAX_PROBES):
             flow.probing, before = not final, dict(self.top)
@@ -250,18 +276,23 @@ class _Loop:
                     raise
                 # The body may need at compile time a variable that only a dead branch assigns.
                 error.span = error.span or flow.trace.builder.span
-                flow.seeding, first_error = False, error
+                flow.seeding, final, first_error = False, False, error
                 self.unseed(seeded, [])
                 self.forget(marks)
                 continue
             flow.probing, self.changed = nested, False
-            if not nested:
-                self.unseed(seeded, continues.arrivals)
+            missed = guessed and not probe
+            if not nested and self.unseed(seeded, continues.arrivals):
+                # Its paths have what stood for those values, and so tell nothing.
+                self.forget(marks)
+                flow.guesses, final = flow.guesses - missed, False
+                continue
             handed = [self.absorb(path) for path in (*continues.arrivals, self.entry)]
             if nested or (final and not self.changed):
                 break
             self.forget(marks)
-            careful |= final
+            flow.guesses -= missed
+            careful |= final and not missed
             weak = [self.placeholders[v] for v in handed[-1] if self.placeholders[v]._provisional]
             final = not (self.changed and (careful or weak))
             for scalar in weak if final else ():
@@ -293,15 +324,38 @@ class _Loop:
                 self.varying.add(cell)
         return set(self.varying)
 
-    def unseed(self, seeded: set[Cell], paths: Sequence[Path]) -> None:
-        """Give back those that turn out not to change, as when assigned in a dead branch."""
+    def guess(self, seeded: set[Cell]) -> bool:
+        """Seed tuples and structs too, if every variable then has a type that may well last."""
+        live = {cell: self.top[cell] for cell in self.assigned.values() if cell in self.top}
+        live = {cell: value for cell, value in live.items() if not isinstance(value, Unusable)}
+        if not all(map(_is_typed, live.values())):
+            return False
+        for cell in [cell for cell in live if cell not in seeded]:
+            self.name = cell.variable
+            self.top[cell] = self.stand_for(live[cell])
+            self.varying.add(cell)
+            seeded.add(cell)
+        return True
+
+    def stand_for(self, value: Dynamic) -> Dynamic:
+        if isinstance(value, Scalar):
+            return self.placeholder(value.dtype, False)
+        if is_static(value):
+            return value
+        return rebuild(value, [self.stand_for(part) for part in fields(value) or ()])
+
+    def unseed(self, seeded: set[Cell], paths: Sequence[Path]) -> bool:
+        """Give back any that turn out not to change, as when assigned in a dead branch."""
         assert self.entry.state is not None
         states = [path.state for path in paths if path.state is not None]
+        found = False
         while seeded:
             cell = seeded.pop()
-            if all(state.get(cell) is self.top[cell] for state in states):
-                self.top[cell] = self.entry.state[cell]
+            own, first = self.top[cell], self.entry.state[cell]
+            if _keeps_some(own, first, [state.get(cell) for state in states]):
+                self.top[cell], found = first, True
                 self.varying.remove(cell)
+        return found
 
     def placeholder(self, dtype: DType, provisional: bool) -> Scalar:
         value = Value(dtypes.lowered(dtype), self.name)

@@ -177,18 +177,21 @@ def _outline(target: Dynamic) -> object:
     return Reader().read(target)
 
 
+def _too_many() -> CompileError:
+    return CompileError(
+        f"this would unroll more than {MAX_UNROLL} times",
+        "use a run-time loop, 'for i in range(n)', in place of an unrolled one",
+    )
+
+
 def unrolled(frame: Frame, iterable: Dynamic) -> Iterator[Dynamic]:
     """The items of a compile-time iterable, up to the limit on unrolling."""
     if isinstance(iterable, Unusable):
         iterable.refuse()
     if frame.evaluation.dependencies.is_foreign(iterable) and isinstance(iterable, Iterator):
         refuse_change(iterable)
-    too_many = CompileError(
-        f"this would unroll more than {MAX_UNROLL} times",
-        "use a run-time loop, 'for i in range(n)', in place of an unrolled one",
-    )
     if isinstance(iterable, range) and iterable[MAX_UNROLL:]:
-        raise too_many
+        raise _too_many()
     if isinstance(iterable, Runtime) and not hasattr(iterable, "__iter__"):
         raise CompileError(f"{describe(iterable)} cannot be iterated over")
     if not isinstance(iterable, Runtime | tuple | range | list):
@@ -202,4 +205,4 @@ def unrolled(frame: Frame, iterable: Dynamic) -> Iterator[Dynamic]:
             item.refuse()
         frame.evaluation.step()
         yield resolved(item)
-    raise too_many
+    raise _too_many()

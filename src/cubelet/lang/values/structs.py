@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,23 @@ from cubelet.lang.values.tensors import Flat, TensorValue, View
 # The value on a path that has raised: it agrees with anything, and reads as zero.
 ANYTHING = object()
 
+_ATOMS = frozenset(
+    {
+        type(None),
+        bool,
+        int,
+        float,
+        str,
+        range,
+        type,
+        FunctionType,
+        BuiltinFunctionType,
+        dtypes.DType,
+    }
+)
+_WHOLE, _NOT_STATIC = (Runtime, np.ndarray), (Runtime, Unusable)
+_DEEPEST = 32
+
 
 def is_struct(value: object) -> bool:
     """Whether this is an instance of a frozen dataclass."""
@@ -34,8 +52,13 @@ def fields(value: Dynamic) -> list[Dynamic] | None:
     if isinstance(value, tuple | list):
         return list(value)
     if is_struct(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return [getattr(value, name) for name in _field_names(value.__class__)]
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_names(cls: Dynamic) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def rebuild(like: Dynamic, parts: Sequence[Dynamic]) -> Dynamic:
@@ -51,7 +74,7 @@ def rebuild(like: Dynamic, parts: Sequence[Dynamic]) -> Dynamic:
 
 
 def leaves(value: Dynamic, depth: int = 0) -> Iterator[Dynamic]:
-    if type(value) in (int, float, bool, str) or isinstance(value, Runtime | np.ndarray):
+    if type(value) in _ATOMS or isinstance(value, _WHOLE):
         yield value
         return
     parts = fields(value)
@@ -59,18 +82,23 @@ def leaves(value: Dynamic, depth: int = 0) -> Iterator[Dynamic]:
         parts = list(value.values())
     elif isinstance(value, slice):
         parts = [value.start, value.stop, value.step]
-    elif inspect.ismethod(value):
+    elif isinstance(value, MethodType):
         parts = [value.__self__, value.__func__]
-    if parts is None or depth > 32:
+    if parts is None or depth > _DEEPEST:
         yield value
     else:
         for part in parts:
             yield from leaves(part, depth + 1)
 
 
-def is_static(value: Dynamic) -> bool:
+def is_static(value: Dynamic, depth: int = 0) -> bool:
     """Whether all of it is known at compile time."""
-    return not any(isinstance(leaf, Runtime | Unusable) for leaf in leaves(value))
+    cls = type(value)
+    if cls in _ATOMS:
+        return True
+    if (cls is list or cls is tuple) and depth <= _DEEPEST:
+        return all(type(part) in _ATOMS or is_static(part, depth + 1) for part in value)
+    return not any(isinstance(leaf, _NOT_STATIC) for leaf in leaves(value, depth))
 
 
 def is_settled(value: Dynamic) -> bool:
