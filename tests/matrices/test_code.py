@@ -22,7 +22,7 @@ class Profiled(Device):
         super().__init__(profile, profile, placement.target(profile, debug_names=False), None)
         self.processors = 4
 
-    def sync(self):
+    def _sync(self):
         pass
 
     def _program(self, function):

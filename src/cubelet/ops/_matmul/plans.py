@@ -20,6 +20,8 @@ _SPARE_BYTES = 1 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
 _MOST_THIN_ROWS = 4
+# The rows of the tallest blocked tile.
+_TALLEST = 384
 # A line of a GPU's cache.
 LINE_BYTES = 128
 # With every size at least this, a copy of the operands costs less than it can save.
@@ -73,6 +75,8 @@ class Plan:
     aligns: bool = False
     # The rows of tiles in a band.
     band: int = 8
+    # A blocked schedule takes the columns of a tile in this many strips.
+    strips: int = 1
 
 
 @dataclass(frozen=True)
@@ -204,16 +208,16 @@ def _by_units(problem: Problem, device: Device) -> Iterator[Plan]:
 def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
     """Six rows of sums take three quarters of the registers. AVX2, with 8 lanes, has 16."""
     lanes, most = device.plane_dim, (2 if device.plane_dim == 8 else 4) * 4 // problem.sums.itemsize
-    # Copying a block across its lines is slow, so that is done to the smaller operand.
-    flipped = problem.deep_lines[1] and (
-        not problem.deep_lines[0] or 2 * problem.rows <= problem.columns
-    )
+    # Copying a block across its lines is slow, unless a whole tile of rows then uses it.
+    few = problem.rows < _TALLEST and 2 * problem.rows <= problem.columns
+    flipped = problem.deep_lines[1] and (few or not problem.deep_lines[0])
     across = min(most, -(-(problem.rows if flipped else problem.columns) // lanes))
     share = Share(True, (1, 1, 1), (6, across))
+    # With AVX2 a block takes three quarters of the nearest cache, and a tile is several wide.
+    depth, strips = (384, 4) if lanes == 8 else (256, 1)
     for planes in 32, 64, 8:
-        plan = Plan(
-            Schedule.BLOCKED, 6 * planes, across * lanes, 256, problem.sums, planes, share=share
-        )
+        sides = 6 * planes, strips * across * lanes, depth
+        plan = Plan(Schedule.BLOCKED, *sides, problem.sums, planes, share=share, strips=strips)
         yield dataclasses.replace(plan, flipped=flipped)
 
 
