@@ -17,7 +17,7 @@ class Cubins(Device):
         super().__init__("cubins", "NVRTC, then the interpreter", stored(profile), None)
         self._built = set()
 
-    def sync(self):
+    def _sync(self):
         pass
 
     def _program(self, function):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import mmap
 import os
 import sys
 import threading
@@ -12,6 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+
+_HUGE_BYTES = 4 << 20
 
 
 def _cgroup_quota(
@@ -43,6 +46,22 @@ def processors() -> int:
     """How many threads this process can keep busy."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.ceil(min(count or 1, _cgroup_quota())))
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Large new memory is otherwise slowest to touch. NumPy asks for this too; PyTorch does not."""
+    if nbytes >= _HUGE_BYTES and (advise := _madvise()) is not None:
+        lead = -address % mmap.PAGESIZE
+        advise(address + lead, nbytes - lead, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int] | None:
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return None
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 def after_fork(reset: Callable[[], None]) -> None:

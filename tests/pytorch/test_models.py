@@ -69,14 +69,18 @@ def test_a_training_step_gives_eagers_gradients(place):
         transformers.AutoModelForCausalLM, "distilbert/distilgpt2", device
     )
     model.loss_type = "ForCausalLM"
-    twin, losses = copy.deepcopy(model), []
+    exact = copy.deepcopy(model).double()
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    for each in (compiled(model), twin):
-        losses.append(each(**batch, labels=labels, use_cache=False).loss)
-        losses[-1].backward()
-    assert_close(*(loss.detach() for loss in losses))
-    for (name, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
-        assert_close(ours.grad, theirs.grad, name)
+    loss = compiled(model)(**batch, labels=labels, use_cache=False).loss
+    loss.backward()
+    # The model's own loss is always in f32. Eager's softmax over 50,257 words then leaves up to a
+    # thousandth of error in a gradient, so the reference is eager in f64.
+    logits = exact(**batch, use_cache=False).logits[:, :-1]
+    wanted = nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+    wanted.backward()
+    assert_close(loss.detach(), wanted.detach().float())
+    for name, ours in model.named_parameters():
+        assert_close(ours.grad, exact.get_parameter(name).grad.float(), name)
 
 
 class Block(nn.Module):

@@ -340,8 +340,8 @@ def test_a_changed_default_device_is_noticed(vulkan, monkeypatch):
         out[0] = 1
 
     cpu, out, targets = cb.device("cpu"), np.zeros(1, "i4"), []
-    sync = vulkan.sync
-    monkeypatch.setattr(vulkan, "sync", lambda: (targets.append(vulkan), sync()))
+    sync = vulkan._sync
+    monkeypatch.setattr(vulkan, "_sync", lambda: (targets.append(vulkan), sync()))
     for chosen in (cpu, cpu, vulkan, cpu, vulkan):
         targets.clear()
         with chosen:

@@ -17,7 +17,7 @@ FULL = {"plane_dim": 32, "plane_barrier": True, "int64": True, "float64": True}
 class Described(Device):
     """A device that has only a target."""
 
-    def sync(self):
+    def _sync(self):
         raise NotImplementedError
 
     def _program(self, function):

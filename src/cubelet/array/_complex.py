@@ -48,7 +48,8 @@ def split(operands: Sequence[Dynamic]) -> list[Split]:
         if isinstance(x, Complex):
             found.append((x._real, x._imag))
         elif is_complex(x):
-            found.append((complex(x).real, complex(x).imag))
+            number: Dynamic = x
+            found.append((float(number.real), float(number.imag)))
         else:
             found.append((operands_of([parts(first)[0], x])[1], None))
     return found

@@ -12,6 +12,7 @@ import torch
 from cubelet.array._buffers import Buffer, vector
 from cubelet.devices import registry
 from cubelet.devices.device import Device
+from cubelet.host import prefer_huge_pages
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
@@ -23,6 +24,13 @@ def room_of(tensor: torch.Tensor) -> int:
     """The elements from its first to its last, with those that lie between."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in pairs) if tensor.numel() else 0
+
+
+def _empty(size: int, dtype: torch.dtype, place: str) -> torch.Tensor:
+    tensor = torch.empty(size, dtype=dtype, device=place)
+    if place == "cpu":
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 class Home(abc.ABC):
@@ -43,7 +51,7 @@ class Home(abc.ABC):
         return compiled
 
     def allocate(self, device: Device, dtype: DType, size: int) -> Dynamic:
-        return torch.empty(size, dtype=torch_type(dtype), device=self._place(device))
+        return _empty(size, torch_type(dtype), self._place(device))
 
     def _place(self, device: Device) -> str:
         return "cpu" if device is self.host else device.name if ":" in device.name else "cuda:0"
