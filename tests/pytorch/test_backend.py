@@ -205,7 +205,13 @@ def test_autocast_gives_eagers_types():
         assert_close(compiled(model)(x), model(x), rtol=0, atol=2**-7)
 
 
-def test_a_tensor_that_starts_at_an_odd_byte_is_read():
-    x = torch.frombuffer(bytearray(49), dtype=torch.float32, offset=1).copy_(torch.arange(12))
-    found = torch.compile(lambda x: x.view(3, 4).T * 2, backend="cubelet")(x)
-    torch.testing.assert_close(found, torch.arange(12.0).view(3, 4).T * 2)
+@pytest.mark.parametrize("name", ["cpu", "check"])
+def test_a_tensor_that_starts_at_an_odd_byte_is_read(name):
+    def function(x):
+        return x.T * 2, x @ x.T, x.sort(descending=True).values, x.cumsum(1), x.softmax(0), x[1:]
+
+    x = torch.frombuffer(bytearray(1 + 4 * 120), dtype=torch.float32, offset=1).view(6, 20)
+    compiled = torch.compile(function, backend="cubelet", options={"device": name})
+    for _ in range(4):
+        x.copy_(torch.randn(6, 20))
+        torch.testing.assert_close(compiled(x), function(x))

@@ -12,6 +12,7 @@ import torch
 from cubelet.array._buffers import Buffer, vector
 from cubelet.devices import registry
 from cubelet.devices.device import Device
+from cubelet.devices.tensor import Borrowed
 from cubelet.host import prefer_huge_pages
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
@@ -74,13 +75,16 @@ class Shared(Home):
     """Kernels use PyTorch's own memory."""
 
     def taken(self, tensor: torch.Tensor) -> tuple[Dynamic, int]:
-        if tensor.data_ptr() % tensor.element_size():
-            # Weights that are mapped from a file may start at any byte.
-            tensor = tensor.detach().as_strided((room_of(tensor),), (1,)).clone()
-        return tensor, tensor.data_ptr()
+        address = tensor.data_ptr()
+        if not (address % tensor.element_size() and tensor.is_cpu):
+            return tensor, address
+        # Weights that are mapped from a file may start at any byte. A launch refuses such a tensor,
+        # since it could be for a GPU, but the host's processor reads it all the same.
+        layout = dtypes.as_dtype(tensor.dtype), (room_of(tensor),), (1,)
+        return Buffer(self.host, *layout, Borrowed(tensor, address), address, False), address
 
     def misalignment(self, tensor: torch.Tensor, unit: int) -> int:
-        return 0 if tensor.data_ptr() % tensor.element_size() else tensor.data_ptr() % unit
+        return tensor.data_ptr() % unit
 
 
 @dataclass
