@@ -17,6 +17,7 @@ from cubelet.array._pairs import ComplexType, complex64, paired
 from cubelet.array._promotion import promoted
 from cubelet.array._types import Element, astype, class_of, copy_of, element, part_of
 from cubelet.array._views import broadcast_to, shape_of
+from cubelet.devices import registry
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
@@ -34,6 +35,8 @@ def type_for(classes: Sequence[type], dtype: Dynamic, device: Device) -> Element
     """`dtype` if it is given, and else the default for numbers of Python's classes."""
     if dtype is not None:
         return element(dtype)
+    if classes == [float]:
+        return dtypes.f32
     return complex64 if complex in classes else promoted(classes or [float], device)
 
 
@@ -133,7 +136,8 @@ def full(
     if isinstance(fill_value, Array):
         value = astype(fill_value, _own(fill_value, dtype), copy=False, device=device)
         return copy_of(broadcast_to(value, shape_of(shape)))
-    kind, home = class_of(fill_value), placement.device(device)
+    kind = class_of(fill_value)
+    home = registry.default_device() if device is None else placement.device(device)
     wanted, number = type_for([kind], dtype, home), kind(fill_value)
     form = fresh(home, part_of(wanted), shape_of(shape))
     if isinstance(wanted, ComplexType):

@@ -9,7 +9,7 @@ from cubelet.array import _complex, _kernels
 from cubelet.array import _complex_kernels as pairs
 from cubelet.array._array import Array
 from cubelet.array._complex import by, each_part, is_complex, real_by, split
-from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, unary
+from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, remembered, unary
 from cubelet.array._errors import KindError, RangeError, public
 from cubelet.array._forms import fresh
 from cubelet.array._operations import Operation, converted, copied, require_array
@@ -125,7 +125,7 @@ def pow(x1: Dynamic, x2: Dynamic, /) -> Array:
     return _power(x1, x2) if isinstance(x2, Array) else _power_of_number(x1, x2)
 
 
-@public
+@remembered
 def where(condition: Array, x1: Dynamic, x2: Dynamic, /) -> Array:
     """`x1` where the condition is not zero, and `x2` elsewhere."""
     if not (is_complex(x1) or is_complex(x2)):

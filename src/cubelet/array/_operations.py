@@ -33,7 +33,7 @@ from cubelet.ops._reduction.reducers import Reducer
 # From the kinds of the operands: the type to which each is cast, and that of the result.
 Signature: TypeAlias = Callable[[Sequence[Kind], Device], tuple[Sequence[DType], DType]]
 
-_MOST_RULES = 2048
+MOST_RULES = 2048
 _NUMBERS = (bool, int, float)
 
 
@@ -70,7 +70,7 @@ class Operation:
         shape = broadcast([x.shape for x in forms])
         casts, dtype = self.signature([x.dtype if isinstance(x, Form) else x for x in key], device)
         result = fresh(device, dtype, shape, _order(shape, forms))
-        if len(self.rules) >= _MOST_RULES:
+        if len(self.rules) >= MOST_RULES:
             self.rules.clear()
         rule = self.rules[key] = _rule(Map, self.function, key, tuple(casts), result, self.costly)
         return rule

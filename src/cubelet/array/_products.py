@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from cubelet.array._array import Array, common_device
+from cubelet.array._dispatch import remembered
 from cubelet.array._elementwise import add, conj, multiply, subtract
 from cubelet.array._errors import ShapeError, public
 from cubelet.array._forms import fresh, picked
@@ -24,7 +25,7 @@ from cubelet.ops._numbers import working_type
 _MOST_AXES = 5
 
 
-@public
+@remembered
 def matmul(x1: Array, x2: Array, /) -> Array:
     """Over the last two axes. The others broadcast, and a vector drops its own."""
     device = common_device([any_array(x1, "x1"), any_array(x2, "x2")])

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from cubelet import ops
 from cubelet.array import _complex_kernels
 from cubelet.array._array import Array
+from cubelet.array._dispatch import remembered
 from cubelet.array._elementwise import divide, sqrt, square, subtract
 from cubelet.array._errors import KindError, ShapeError, public
 from cubelet.array._forms import fresh
@@ -84,7 +85,7 @@ def complex_products(x: Array, shape: Shape, **options: Dynamic) -> Array:
     return paired(*later(_multiply_into, [form, form], *parts(x), **options))
 
 
-@public
+@remembered
 def sum(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
     """Floats narrower than f32 are added in f32."""
     if (terms := complex_terms(x, dtype)) is not None:
@@ -93,7 +94,7 @@ def sum(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool
     return _fold(x, _sums(total), axis, total, keepdims)
 
 
-@public
+@remembered
 def prod(x: Array, /, *, axis: Axes = None, dtype: Dynamic = None, keepdims: bool = False) -> Array:
     """Floats narrower than f32 are multiplied in f32."""
     if (terms := complex_terms(x, dtype)) is not None:
@@ -111,14 +112,14 @@ def _require_some(x: Array, axis: Axes, name: str) -> tuple[Shape, int]:
     return axes, count
 
 
-@public
+@remembered
 def max(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """NaN if there is one."""
     _require_some(x, axis, "max")
     return _fold(x, _extremes(x.dtype, largest=True), axis, x.dtype, keepdims)
 
 
-@public
+@remembered
 def min(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """NaN if there is one."""
     _require_some(x, axis, "min")
@@ -135,13 +136,13 @@ def count_nonzero(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> 
     return sum(_truths(x), axis=axis, keepdims=keepdims)
 
 
-@public
+@remembered
 def any(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether some element is not zero."""
     return _fold(_truths(x), _EITHER, axis, dtypes.bool_, keepdims)
 
 
-@public
+@remembered
 def all(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether no element is zero."""
     return _fold(_truths(x), _BOTH, axis, dtypes.bool_, keepdims)
@@ -158,13 +159,13 @@ def _position(x: Array, axis: int | None, keepdims: bool, largest: bool) -> Arra
     return reduced(x, reducer, axes, dtype, bool(keepdims))
 
 
-@public
+@remembered
 def argmax(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The position of the first NaN, or else of the first of the largest elements."""
     return _position(x, axis, keepdims, True)
 
 
-@public
+@remembered
 def argmin(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The position of the first NaN, or else of the first of the smallest elements."""
     return _position(x, axis, keepdims, False)
@@ -177,7 +178,8 @@ def _in_floats(x: Array, compute: Callable[[DType], Array]) -> Array:
 
 
 def _mean(x: Array, axis: Axes, dtype: DType, keepdims: bool) -> Array:
-    return divide(_fold(x, _sums(dtype), axis, dtype, keepdims), _chosen(x, axis)[1])
+    total = sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
+    return divide(total, x.size // total.size if total.size else 1)
 
 
 def _variance(x: Array, axis: Axes, dtype: DType, correction: float, keepdims: bool) -> Array:

@@ -12,6 +12,7 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from cubelet import host
 from cubelet.array._buffers import Buffer, holding, vector
@@ -309,6 +310,18 @@ def call(node: Call, operands: Sequence[Cell], results: Sequence[Node]) -> list[
         if tape.urgent:
             tape.run()
     return cells
+
+
+def node_of(cell: Cell, operands: Sequence[Cell]) -> Node | None:
+    """The node of a pending value, if it is made from just these cells."""
+    with _lock:
+        if (tape := cell.tape) is None:
+            return None
+        node, *slots = tape.entries[cell.slot]
+        given = [
+            x.slot if x.tape is tape else x.buffer and tape.inputs.get(x.buffer) for x in operands
+        ]
+    return cast(Node, node) if slots == given else None
 
 
 def can_move(cell: Cell) -> bool:

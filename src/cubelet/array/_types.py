@@ -124,6 +124,8 @@ def result_type(*arrays_and_dtypes: Dynamic) -> Element:
 
 def class_of(number: object) -> type:
     """Python's own class for such a number."""
+    if type(number) in (bool, int, float, complex):
+        return type(number)
     if isinstance(number, bool | np.bool_):
         return bool
     for family, found in (numbers.Integral, int), (numbers.Real, float), (numbers.Complex, complex):

@@ -182,10 +182,10 @@ def along(x: Array, axis: int, item: int | slice) -> Array:
 
 def sliced(x: Form, key: Sequence[Dynamic]) -> Form:
     """The view for a key of Python ints, slices, None and at most one `...`."""
-    spare = len(x.shape) - sum(item is not None and item is not ... for item in key)
+    spare = len(x.shape) - len(key) + key.count(None) + (dots := key.count(...))
     if spare < 0:
         raise KeyIndexError(f"too many indices for an array of shape {x.shape}")
-    if sum(item is ... for item in key) > 1:
+    if dots > 1:
         raise KeyIndexError("a key can have only one ...")
     shape: list[int] = []
     strides: list[int] = []

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Hashable
 
 import torch
+from torch._higher_order_ops.effects import with_effects
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -77,7 +78,8 @@ class Interpreter:
 
     def _leave_to_pytorch(self, node: Node, refusal: str, values: Values) -> None:
         assert callable(node.target)
-        if (name := str(node.target)) not in self._warned and not _is_pytorchs_own(node):
+        name = str(node.args[1] if node.target is with_effects else node.target)
+        if name not in self._warned and not _is_pytorchs_own(node):
             if not self._falls_back:
                 raise LaunchError(
                     f"the cubelet back end cannot run {name}: {refusal}",

@@ -91,7 +91,6 @@ class Op(IntEnum):
     BitwiseAnd = 199
     Not = 200
     BitFieldSExtract = 202
-    BitFieldUExtract = 203
     BitReverse = 204
     BitCount = 205
     ControlBarrier = 224
