@@ -22,7 +22,9 @@ class Sizes:
         sizes: list[tuple[Dynamic, Dynamic]] = []
         strides: list[tuple[Dynamic, Dynamic]] = []
         for traced, actual in pairs:
-            if isinstance(traced, torch.Tensor) and traced.layout == torch.strided:
+            # A token that orders effects is traced as a tensor, but is None.
+            tensors = isinstance(traced, torch.Tensor) and isinstance(actual, torch.Tensor)
+            if tensors and traced.layout == torch.strided:
                 sizes += zip(traced.shape, actual.shape, strict=False)
                 sides = ((*x.stride(), x.storage_offset()) for x in (traced, actual))
                 strides += zip(*sides, strict=False)
