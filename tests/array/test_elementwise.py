@@ -230,3 +230,16 @@ def test_what_has_no_meaning_for_complex_numbers_is_an_error(mistake):
     with pytest.raises(TypeError, match=r"complex|real n") as caught:
         mistake(xp.asarray([1j]))
     assert isinstance(caught.value, cb.Error)
+
+
+@pytest.mark.parametrize("number", [0.5, 1.0, 2, -1, xp.nan])
+def test_any_number_but_zero_is_true_every_time(number):
+    flags = xp.asarray([True, False])
+    for _ in range(4):
+        assert_same(xp.logical_and(flags, number), np.array([True, False]))
+        assert_same(xp.where(number, flags, ~flags), np.array([True, False]))
+
+
+def test_a_limit_that_no_element_could_meet_is_an_error():
+    with pytest.raises(OverflowError, match="1000 does not fit i8"):
+        xp.clip(xp.ones(2, dtype=xp.int8), 1000)

@@ -132,3 +132,9 @@ def test_a_broadcast_view_cannot_be_written():
     for key in 0, [0], x == 0:
         with pytest.raises(ValueError, match="read-only"):
             x[key] = 1
+
+
+def test_indices_may_have_any_two_types():
+    x = xp.zeros((2, 2))
+    x[xp.asarray([1], dtype=xp.uint64), xp.asarray([-1], dtype=xp.int8)] = 1
+    assert_same(x, np.array([[0, 0], [0, 1]], "f4"))

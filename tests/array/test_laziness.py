@@ -241,3 +241,14 @@ def test_a_loop_over_large_new_arrays_keeps_only_a_few():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (total.numpy() == 40).all() and peak < 8 * size
+
+
+def test_a_step_that_always_raises_spoils_only_its_own_result(monkeypatch):
+    spoilt = xp.cumulative_sum(own([1, 2]))
+    with monkeypatch.context() as patch:
+        patch.setattr(programs.Step, "launch", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            spoilt.numpy()
+    assert (own([1]) + 1).numpy() == [2]
+    with pytest.raises(cb.DeviceError, match="ZeroDivisionError"):
+        spoilt.numpy()

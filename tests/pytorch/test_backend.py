@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -215,3 +216,32 @@ def test_a_tensor_that_starts_at_an_odd_byte_is_read(name):
     for _ in range(4):
         x.copy_(torch.randn(6, 20))
         torch.testing.assert_close(compiled(x), function(x))
+
+
+def test_two_gradients_that_were_once_one_tensor_are_told_apart():
+    compiled = torch.compile(lambda x: (x * 2, x * 3), backend="cubelet")
+    x = torch.ones(4, requires_grad=True)
+    for _ in range(4):
+        (sum(compiled(x)) * torch.ones(4)).sum().backward()
+    x.grad, (a, b) = None, compiled(x)
+    (a * 10 + b * 100).sum().backward()
+    assert x.grad.tolist() == [320] * 4
+
+
+def test_a_view_of_a_weight_is_never_stale(vulkan):
+    weight = torch.nn.Parameter(torch.ones(4))
+    total = torch.compile(lambda x: x.sum(), backend="cubelet")
+    lent = np.from_dlpack(weight.detach())
+    assert total(weight) == 4
+    weight.data += 1
+    assert total(weight.detach()) == 8
+    lent[:] = 5
+    assert total(weight) == 20
+
+
+def test_with_a_card_as_the_default_device_results_stay_where_their_inputs_are(cuda):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA device")
+    inputs = torch.ones(4, device="cuda"), torch.ones(4)
+    found = torch.compile(lambda a, b: (a * 2, b * 2), backend="cubelet")(*inputs)
+    torch.testing.assert_close(found, tuple(x * 2 for x in inputs))

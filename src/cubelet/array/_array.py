@@ -15,9 +15,10 @@ from cubelet.array._buffers import Buffer, vector
 from cubelet.array._forms import Form, form, fresh
 from cubelet.array._fusion.nodes import Call, Layout, Result, shared
 from cubelet.array._tape import Cell
+from cubelet.devices import deferred
 from cubelet.devices.device import Allocation, Device
 from cubelet.devices.tensor import DeviceTensor
-from cubelet.errors import LaunchError
+from cubelet.errors import DeviceError, LaunchError
 from cubelet.ir.nodes import Lanes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
@@ -123,7 +124,13 @@ class Array(DeviceTensor):
         cls, device: Device, dtype: DType, shape: tuple[int, ...], *, zeroed: bool = False
     ) -> Array:
         new = fresh(device, dtype, shape)
-        return wrap(new, Cell(vector(device, dtype, new.size, zeroed=zeroed)))
+        try:
+            buffer = vector(device, dtype, new.size, zeroed=zeroed)
+        except DeviceError:
+            # A tape may be all that keeps an array that was dropped.
+            deferred.finish()
+            buffer = vector(device, dtype, new.size, zeroed=zeroed)
+        return wrap(new, Cell(buffer))
 
     @classmethod
     def _borrow(cls, tensor: TensorArgument, allocation: Allocation | None = None) -> Array:

@@ -160,7 +160,11 @@ def clip(x: Array, /, min: Dynamic = None, max: Dynamic = None) -> Array:
             continue
         kind = limit.dtype if isinstance(limit, Array) else type(limit)
         if dtype.is_integer and kind is int:
-            limit = builtins.max(dtype.min, builtins.min(limit, dtype.max))
+            limit = (
+                builtins.max(limit, dtype.min)
+                if bounded is maximum
+                else builtins.min(limit, dtype.max)
+            )
         elif not dtype.is_float and not is_complex(limit):
             if promoted([dtype, kind], x.device).is_float:
                 raise KindError(f"an array of {dtype} cannot be clipped to floats", "use astype")

@@ -208,7 +208,10 @@ def _scatter(chosen: _Selection, values: Array) -> None:
     target = moveaxis(chosen.source, tuple(range(axis, axis + count)), tuple(range(count)))
     values = moveaxis(values, tuple(range(axis, axis + rank)), tuple(range(rank)))
     found = [_from_front(*pair) for pair in zip(chosen.indices, target.shape, strict=False)]
-    index = stack(found, axis=-1) if count > 1 else reshape(found[0], (*found[0].shape, 1))
+    if count > 1:
+        index = stack([converted(k, default_integer(k.device)) for k in found], axis=-1)
+    else:
+        index = reshape(found[0], (*found[0].shape, 1))
     with _index_faults(target):
         for part, new in zip(parts(target), parts(values), strict=True):
             ops.scatter_nd(part, index, new, "set", out=part)

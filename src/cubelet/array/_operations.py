@@ -140,7 +140,9 @@ def _rule(
         else:
             operands.append(wide := dtypes.lifted(dtypes.lowered(dtypes.widened(dtype))))
             bounded = wide if dtype.is_float else dtype
-            limits.append((position, bounded.min, bounded.max))
+            # A number of a higher kind than its type is never in range.
+            higher = not dtype.is_float and x is not bool and (x is float or not dtype.is_integer)
+            limits.append((position, *((1, 0) if higher else (bounded.min, bounded.max))))
     require_supported(result.device, result.dtype, *casts)
     node = shared(
         kind, result.device, result.dtype, shape, tuple(operands), function, casts, costly
@@ -157,27 +159,26 @@ def _values(rule: Rule, operands: Sequence[Dynamic]) -> list[Dynamic]:
 
 
 def _beyond(number: float, dtype: DType) -> float:
-    """A float overflows to infinity, but an integer must fit."""
-    try:
-        if dtype.is_float:
+    """As a cast gives it. A float overflows to infinity, but an integer must fit."""
+    if dtype is dtypes.bool_:
+        return bool(number)
+    if dtype.is_float:
+        try:
             with np.errstate(over="ignore"):
                 return float(dtypes.widened(dtype).dtype.type(float(number)))
-    except OverflowError:
-        raise RangeError("an int is too large to convert to a float") from None
-    raise RangeError(f"{number} does not fit {dtype}", "convert the array to a wider type first")
+        except OverflowError:
+            raise RangeError("an int is too large to convert to a float") from None
+    if isinstance(number, float) and not math.isfinite(number):
+        raise ShapeError(f"{number} cannot be converted to {dtype}")
+    if not dtype.min <= int(number) <= dtype.max:
+        raise RangeError(
+            f"{number} does not fit {dtype}", "convert the array to a wider type first"
+        )
+    return int(number)
 
 
 def _key(value: Array | float) -> Dynamic:
     return value._form if isinstance(value, Array) else type(value)
-
-
-def _as_operand(value: float, dtype: DType) -> float:
-    """A number as a cast gives it, where it is of a higher kind than the type."""
-    if dtype is dtypes.bool_ or dtype.is_float or not isinstance(value, float):
-        return bool(value) if dtype is dtypes.bool_ else value
-    if not math.isfinite(value):
-        raise ShapeError(f"{value} cannot be converted to {dtype}")
-    return int(value)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -187,7 +188,6 @@ def _copy_rule(source: Form | type, result: Form) -> Rule:
 
 def copied(value: Array | float, result: Form) -> Array:
     """A new array of a `fresh` form, from a number or an array, which is cast and broadcast."""
-    value = value if isinstance(value, Array) else _as_operand(value, result.dtype)
     rule = _copy_rule(_key(value), result)
     return wrap(result, record(rule.node, _values(rule, (value,))))
 
@@ -204,12 +204,11 @@ def assign(target: Array, value: Array | float, *, dropped: bool = False) -> Non
     form, cell = target._form, target._cell
     if not form.writable:
         require_writable(target)
-    if not isinstance(value, Array):
-        value = _as_operand(value, form.dtype)
-    elif value.device is not form.device:
-        common_device([target, value])
-    elif value._cell is cell and value._form.layout == form.layout:
-        return
+    if isinstance(value, Array):
+        if value.device is not form.device:
+            common_device([target, value])
+        if value._cell is cell and value._form.layout == form.layout:
+            return
     if form.order is not None and _tape.can_move(cell):
         if not (dropped and isinstance(value, Array) and value._form is form):
             value = copied(value, form)

@@ -176,6 +176,8 @@ class Tape:
             if len(_programs) >= _MOST_PROGRAMS:
                 del _programs[next(iter(_programs))]
             program = _programs[key] = Program(*key)
+        for slot in program.unread:
+            values[slot] = None
         return _Execution(program, values, addresses, self.numbers, recorded)
 
     def _is_last_to_read(self, buffer: Buffer) -> bool:
@@ -215,8 +217,10 @@ class _Execution:
                 self._done += 1
             except BaseException as error:
                 # A fault is an earlier launch's, and stops the one that finds it from running.
-                if step.overwrites and not (isinstance(error, KernelFault) and step.work.single):
-                    cause = f"computing this array in place was cut short by {type(error).__name__}"
+                faulted = isinstance(error, KernelFault)
+                recurs = isinstance(error, Exception) and not faulted
+                if recurs or (step.overwrites and not (faulted and step.work.single)):
+                    cause = f"computing this array was cut short by {type(error).__name__}"
                     self._fail(step, DeviceError(cause, "compute it again"))
                     self._done, self.unstored = self._done + 1, None
                 raise

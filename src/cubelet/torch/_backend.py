@@ -9,6 +9,7 @@ import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
@@ -37,6 +38,9 @@ def compile_graph(
             f"its options are {' and '.join(map(repr, _OPTIONS))}",
         )
     device = placement.device(given.get("device"))
+    if device.name.startswith("cuda") and _has_card_tensors(module):
+        # A result could not otherwise tell whether it belongs on the card or on the host.
+        device = placement.device("cpu")
     home: Home = Shared(device) if device._memory is None else Remote(device)
 
     def compile_part(part: torch.fx.GraphModule, _: object) -> Interpreter:
@@ -48,6 +52,11 @@ def compile_graph(
     with sdpa_kernel(SDPBackend.MATH):
         compiled = compiler(module, examples)
     return home.watching(compiled, examples)
+
+
+def _has_card_tensors(module: torch.fx.GraphModule) -> bool:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(x, torch.Tensor) and x.is_cuda for x in values)
 
 
 @functools.cache

@@ -114,7 +114,7 @@ class Remote(Home):
         def run(*arguments: Dynamic) -> Dynamic:
             for k in positions:
                 if arguments[k].is_cpu and arguments[k].layout == torch.strided:
-                    _refresh(arguments[k])
+                    _weights.setdefault(arguments[k].untyped_storage(), _Resident())
             return compiled(*arguments)
 
         return run
@@ -128,7 +128,8 @@ class Remote(Home):
     def taken(self, tensor: torch.Tensor) -> tuple[Dynamic, int]:
         if not tensor.is_cpu:
             return tensor, tensor.data_ptr()
-        resident = _weights.get(tensor.untyped_storage())
+        if (resident := _weights.get(tensor.untyped_storage())) is not None:
+            _refresh(tensor, resident)
         key = self.host, tensor.dtype, int(tensor.storage_offset()), room_of(tensor)
         if resident is None or (buffer := resident.copies.get(key)) is None:
             buffer = vector(self.host, dtypes.as_dtype(tensor.dtype), key[-1])
@@ -154,7 +155,7 @@ def _constant_address(tensor: torch.Tensor) -> int:
     return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _refresh(weight: torch.Tensor) -> None:
+def _refresh(weight: torch.Tensor, resident: _Resident) -> None:
     """Drop the copies of a weight that has changed.
 
     Its version would miss a write through `.data`. So its storage is marked as copy-on-write, which
@@ -162,13 +163,14 @@ def _refresh(weight: torch.Tensor) -> None:
     summed instead.
     """
     storage = weight.untyped_storage()
-    resident = _weights.setdefault(storage, _Resident())
     if resident.guarded and torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
         return
     found = checksum(storage.data_ptr(), storage.nbytes())
     if found != resident.checksum:
         resident.copies.clear()
     resident.checksum = found
-    resident.guarded = storage.resizable() and not storage.is_shared()
+    # Beside this tensor and this object, a holder may be a capsule that went to another library.
+    alone = torch._C._storage_Use_Count(storage._cdata) <= 2
+    resident.guarded = alone and storage.resizable() and not storage.is_shared()
     if resident.guarded:
         torch._lazy_clone(weight.detach())

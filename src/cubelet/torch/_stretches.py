@@ -198,6 +198,7 @@ class _Tracer:
         if not isinstance(value := self.values[node], torch.Tensor):
             return value
         device, dtype, room = self.device(value), self.dtype(value), room_of(value)
+        # The interpreter keeps a stretch for each alignment, so the node need not say which.
         cell = self.trace.placeholder(Input(device, dtype, (room,), (), 0))
         self.inputs.append((cell.slot, node))
         self.claimed.add(cell)

@@ -65,8 +65,12 @@ class Step:
         work = self.work
         operands = {k: operand(x, "an array") for k, x in zip(self.slots, tensors, strict=True)}
         typed = {k: dtype.dtype.type(numbers[k]) for k, dtype in work.numbers.items()}
-        self._runs += not observers.active
-        if self._runs != 2 or observers.active:
+        # A recording knows tensors by identity, so it could not tell two operands that are one.
+        usual = not observers.active and len(set(map(id, tensors[: len(work.reads)]))) == len(
+            work.reads
+        )
+        self._runs += usual
+        if self._runs != 2 or not usual:
             return work.launch(operands, typed)
         with (tape := Tape(tensors, typed)).running():
             work.launch(operands, typed)
@@ -82,6 +86,7 @@ class Program:
         works = [work_for(each, entries) for each in group(entries, wanted)]
         last = {slot: work for work in works for slot in (*work.reads, *work.makes)}
         self.results = [slot for slot, want in enumerate(wanted) if want]
+        self.unread = [k for k, n in enumerate(nodes) if isinstance(n, Input) and k not in last]
         self.steps: list[Step] = []
         for work in works:
             frees = [k for k in (*work.reads, *work.makes) if last[k] is work and not wanted[k]]

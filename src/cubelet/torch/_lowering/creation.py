@@ -19,14 +19,17 @@ def _scalar(out: Traced, value: float, **_: Dynamic) -> Array:
     return copied(value, out.form)
 
 
-@lowers(
-    aten.empty.memory_format,
-    aten.empty_strided.default,
-    aten.empty_permuted.default,
-    aten.new_empty_strided.default,
-)
+@lowers(aten.empty.memory_format, aten.empty_permuted.default)
 def _empty(out: Traced, *_: Dynamic, **__: Dynamic) -> Array:
     """Zeros cost nothing where they fuse, and nothing at all where they are overwritten."""
+    return copied(0, out.form)
+
+
+@lowers(aten.empty_strided.default, aten.new_empty_strided.default)
+def _empty_strided(out: Traced, *arguments: Dynamic, **_: Dynamic) -> Array:
+    steps = zip(out.shape, out.form.strides, arguments[-1], strict=True)
+    dense = not out.form.size or all(size == 1 or a == b for size, a, b in steps)
+    require(dense, "its strides leave gaps, or overlap")
     return copied(0, out.form)
 
 
