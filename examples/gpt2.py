@@ -74,13 +74,13 @@ class Model:
         positions = xp.arange(len(prompt), dtype=xp.int32)
         token = self.next_token(xp.asarray(prompt, dtype=xp.int32), positions, caches)
         position = positions[-1:] + 1
-        yield int(token[0])
+        yield token.numpy().item()
         with cb.Graph() as step:
             token[...] = self.next_token(token, position, caches)
             position += 1
         for _ in range(count - 1):
             step.replay()
-            yield int(token[0])
+            yield token.numpy().item()
 
 
 def softmax(x):

@@ -243,3 +243,33 @@ def test_any_number_but_zero_is_true_every_time(number):
 def test_a_limit_that_no_element_could_meet_is_an_error():
     with pytest.raises(OverflowError, match="1000 does not fit i8"):
         xp.clip(xp.ones(2, dtype=xp.int8), 1000)
+
+
+def test_numpy_values_beside_an_array_mean_what_they_do_in_numpy():
+    x, total = xp.asarray([100, 2], dtype=xp.int8), np.zeros(2)
+    same = total
+    total += x
+    assert total is same
+    assert total.tolist() == [100, 2]
+    assert_same((x * np.int64(2), np.int64(2) * x), (np.array([200, 4]),) * 2)
+    assert_same(np.eye(2, dtype="i1") @ x, np.array([100, 2], "i1"))
+    assert_same(xp.clip(x, np.int64(-300), xp.asarray([300, 1])), np.array([100, 1], "i1"))
+    assert_same(xp.clip(x, xp.asarray([300, 1])), np.array([127, 2], "i1"))
+    np.testing.assert_array_equal(np.negative(x), np.array([-100, -2], "i1"), strict=True)
+    with pytest.raises(OverflowError):
+        x[0] = np.int64(300)
+    with pytest.raises(TypeError, match="clipped to floats"):
+        xp.clip(x, np.float32(1.5))
+    with pytest.raises(TypeError, match="must be an array"):
+        operator.eq(x, [100, 2])
+
+
+def test_integers_are_not_rounded_to_be_compared_with_floats():
+    assert not xp.any(xp.asarray([70000, 2049]) == xp.asarray([xp.inf, 2048], dtype=xp.float16))
+    assert xp.asarray(2**24 + 1) > xp.asarray(2.0**24)
+
+
+def test_pythons_other_protocols():
+    x = xp.asarray([[7, 2], [3, 4]])
+    assert (f"{x[0, 0] / 2:.2f}", 2 in x, 5 in x) == ("3.50", True, False)
+    assert_same(divmod(x, 2), divmod(x.numpy(), 2))

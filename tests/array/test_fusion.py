@@ -173,3 +173,14 @@ def test_a_random_program_agrees_with_numpy(device, seed):
     # The third run repeats the launches that the second recorded.
     for _ in range(3):
         Program(seed, [np.float32, np.int32][seed % 2]).run(25)
+
+
+@pytest.mark.parametrize("result", [cb.bool, cb.i8, cb.u32, cb.f16, cb.e4m3, cb.e2m1])
+@pytest.mark.parametrize("factors", [cb.bool, cb.i32, cb.f32])
+def test_a_product_can_be_followed_by_any_type(device, factors, result):
+    values = np.array([[1, 1, 0], [0, 1, 0], [0, 0, 0]]).astype(factors.dtype)
+    x = xp.asarray(values)
+    assert (
+        xp.astype(x @ x, result).numpy().tolist() == (values @ values).astype(result.dtype).tolist()
+    )
+    assert (x @ x > 0).numpy().tolist() == (values @ values > 0).tolist()

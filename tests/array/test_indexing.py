@@ -138,3 +138,13 @@ def test_indices_may_have_any_two_types():
     x = xp.zeros((2, 2))
     x[xp.asarray([1], dtype=xp.uint64), xp.asarray([-1], dtype=xp.int8)] = 1
     assert_same(x, np.array([[0, 0], [0, 1]], "f4"))
+
+
+def test_one_element_is_a_copy_unless_its_key_has_dots(device):
+    x = xp.asarray([1, 2, 3])
+    x[0], x[1] = x[1], x[0]
+    total, last = x[0], x[2, ...]
+    for each in x:
+        total += each
+    last += 1
+    assert_same((x, total), (np.array([2, 1, 4]), np.array(8)))

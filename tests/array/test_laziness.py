@@ -252,3 +252,12 @@ def test_a_step_that_always_raises_spoils_only_its_own_result(monkeypatch):
     assert (own([1]) + 1).numpy() == [2]
     with pytest.raises(cb.DeviceError, match="ZeroDivisionError"):
         spoilt.numpy()
+
+
+def test_each_replay_starts_from_the_numbers_that_an_array_was_made_of(device):
+    with cb.Graph() as graph:
+        x = xp.asarray([1.0, 2.0])
+        x += 1
+    for _ in range(3):
+        graph.replay()
+    assert x.numpy().tolist() == [2, 3]

@@ -43,8 +43,6 @@ class Array(DeviceTensor):
 
     __module__ = "cubelet"
     __slots__ = ("_cell", "_form")
-    # NumPy's operators then leave an expression to this class.
-    __array_priority__ = 100
 
     _form: Form
     _cell: Cell

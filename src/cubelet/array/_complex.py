@@ -44,7 +44,7 @@ def split(operands: Sequence[Dynamic]) -> list[Split]:
         raise KindError("this takes a cb.Array, not only numbers", "use asarray first")
     found: list[Split] = []
     for x in operands:
-        x = asarray(x, device=first.device) if isinstance(x, np.ndarray) else x
+        x = asarray(x, device=first.device) if isinstance(x, np.ndarray | np.complexfloating) else x
         if isinstance(x, Complex):
             found.append((x._real, x._imag))
         elif is_complex(x):

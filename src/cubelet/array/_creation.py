@@ -22,7 +22,7 @@ from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
-from cubelet.runtime import placement
+from cubelet.runtime import observers, placement
 from cubelet.runtime.tensors import as_tensor
 
 Place: TypeAlias = Device | str | None
@@ -67,6 +67,11 @@ def asarray(
     return _from_sequence(obj, dtype, device)
 
 
+def _renewed(x: Array) -> Array:
+    """Each replay of a graph starts from the same values, as it does for `zeros`."""
+    return x if observers.recording.get() is None else copy_of(x)
+
+
 def _from_tensor(obj: Dynamic, dtype: Dynamic, device: Place, copy: bool | None) -> Array:
     try:
         known = as_tensor(obj, "the array") is not None
@@ -76,7 +81,8 @@ def _from_tensor(obj: Dynamic, dtype: Dynamic, device: Place, copy: bool | None)
         obj = np.asarray(obj)
     if isinstance(obj, np.ndarray):
         element(obj.dtype.newbyteorder("="))
-    return _conversion.asarray(obj, dtype, device, copy is not False)
+    found = _conversion.asarray(obj, dtype, device, copy is not False)
+    return found if copy is False else _renewed(found)
 
 
 def _leaves(nest: Dynamic) -> dict[type, Dynamic]:
@@ -109,7 +115,7 @@ def _from_sequence(nest: Dynamic, dtype: Dynamic, device: Place) -> Array:
         raise RangeError(f"these numbers do not fit {wanted}: {error}") from None
     except ValueError as error:
         raise ShapeError(f"this cannot become an array: {error}") from None
-    return _conversion.asarray(values, wanted, home)
+    return _renewed(_conversion.asarray(values, wanted, home))
 
 
 @public

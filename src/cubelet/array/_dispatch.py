@@ -29,7 +29,8 @@ Binary: TypeAlias = Callable[[Dynamic, Dynamic], Array]
 P = ParamSpec("P")
 
 _form_of = operator.attrgetter("_form")
-_OPERANDS = Array, numbers.Number, np.ndarray, np.generic
+# A list is then an error. Were it declined, `==` would fall back on identity.
+_OPERANDS = Array, numbers.Number, np.ndarray, np.generic, list, tuple
 # For each binary function: its operator, and the one with the operands exchanged.
 operators: dict[Binary, tuple[Binary, Binary]] = {}
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import operator
 
+import numpy as np
+
 from cubelet.array import _complex, _kernels
 from cubelet.array import _complex_kernels as pairs
 from cubelet.array._array import Array
@@ -12,7 +14,7 @@ from cubelet.array._complex import by, each_part, is_complex, real_by, split
 from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, remembered, unary
 from cubelet.array._errors import KindError, RangeError, public
 from cubelet.array._forms import fresh
-from cubelet.array._operations import Operation, converted, copied, require_array
+from cubelet.array._operations import Operation, converted, copied, operands_of, require_array
 from cubelet.array._pairs import parts
 from cubelet.array._promotion import promoted
 from cubelet.array._signatures import (
@@ -155,18 +157,17 @@ def imag(x: Array, /) -> Array:
 def clip(x: Array, /, min: Dynamic = None, max: Dynamic = None) -> Array:
     """It has the type of `x`. `max` wins where the limits cross, and a NaN anywhere gives NaN."""
     found, dtype = require_array(x), x.dtype
-    for limit, bounded in (min, maximum), (max, minimum):
-        if limit is None:
+    for given, bounded in (min, maximum), (max, minimum):
+        if given is None:
             continue
+        limit = given.item() if isinstance(given, np.generic) else operands_of([x, given])[1]
         kind = limit.dtype if isinstance(limit, Array) else type(limit)
         if dtype.is_integer and kind is int:
-            limit = (
-                builtins.max(limit, dtype.min)
-                if bounded is maximum
-                else builtins.min(limit, dtype.max)
-            )
-        elif not dtype.is_float and not is_complex(limit):
-            if promoted([dtype, kind], x.device).is_float:
-                raise KindError(f"an array of {dtype} cannot be clipped to floats", "use astype")
+            within = builtins.max if bounded is maximum else builtins.min
+            limit = within(limit, dtype.min if bounded is maximum else dtype.max)
+        elif not dtype.is_float and promoted([dtype, kind], x.device).is_float:
+            raise KindError(f"an array of {dtype} cannot be clipped to floats", "use astype")
         found = bounded(found, limit)
+    if dtype.is_integer and found.dtype is not dtype:
+        found = minimum(maximum(found, dtype.min), dtype.max)
     return copied(found, fresh(x.device, dtype, x.shape)) if found is x else converted(found, dtype)

@@ -28,7 +28,7 @@ from cubelet.array._operations import (
 )
 from cubelet.array._pairs import Complex, from_parts, parts, partwise
 from cubelet.array._promotion import default_integer
-from cubelet.array._types import cast
+from cubelet.array._types import cast, copy_of
 from cubelet.array._views import (
     axis_of,
     broadcast_to,
@@ -153,13 +153,18 @@ def _is_whole_mask(x: Array, items: Sequence[Dynamic]) -> bool:
     return whole and mask.shape == x.shape[: mask.ndim]
 
 
+def _kept(found: Array, key: Sequence[Dynamic]) -> Array:
+    """As in NumPy one element is a copy, or `x[0], x[1] = x[1], x[0]` would lose one."""
+    return found if found._form.shape or ... in key else copy_of(found)
+
+
 def get(x: Array, key: Dynamic) -> Array:
     plain = key if type(key) is tuple else (key,)
     if type(x) is Array and _BASIC.issuperset(map(type, plain)):
-        return wrap(sliced(x._form, plain), x._cell)
+        return _kept(wrap(sliced(x._form, plain), x._cell), plain)
     items, basic = _items(key)
     if basic:
-        return view(x, items)
+        return _kept(view(x, items), items)
     if _is_whole_mask(x, items) and items[0].ndim == x.ndim > 0:
         return from_parts(*(ops.masked_select(part, items[0]) for part in parts(x)))
     chosen = _Selection(x, items)
@@ -174,6 +179,7 @@ def _value(x: Array, value: Dynamic, rank: int) -> Array:
     elif isinstance(value, np.ndarray):
         value = asarray(value, device=x.device)
     else:
+        value = value.item() if isinstance(value, np.generic) else value
         value = asarray(value, dtype=x.dtype, device=x.device)
     found, spare = cast(value, x.dtype), value.ndim - rank
     droppable = spare > 0 and found.shape[:spare] == (1,) * spare

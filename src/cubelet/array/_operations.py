@@ -85,8 +85,10 @@ def operands_of(given: Sequence[Dynamic]) -> Sequence[Dynamic]:
 
 
 def _plain(value: Dynamic, beside: Array) -> Dynamic:
-    if isinstance(value, np.generic) and dtypes.find_dtype(value.dtype) is not None:
-        return value.item()
+    if isinstance(value, np.generic) and (dtype := dtypes.find_dtype(value.dtype)) is not None:
+        # As in NumPy and in a kernel it has its own type, if the device does.
+        known = beside.device.supports(dtype)
+        return copied(value.item(), fresh(beside.device, dtype, ())) if known else value.item()
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if not isinstance(value, np.ndarray | Array):
@@ -142,7 +144,7 @@ def _rule(
             bounded = wide if dtype.is_float else dtype
             # A number of a higher kind than its type is never in range.
             higher = not dtype.is_float and x is not bool and (x is float or not dtype.is_integer)
-            limits.append((position, *((1, 0) if higher else (bounded.min, bounded.max))))
+            limits.append((position, 1, 0) if higher else (position, bounded.min, bounded.max))
     require_supported(result.device, result.dtype, *casts)
     node = shared(
         kind, result.device, result.dtype, shape, tuple(operands), function, casts, costly

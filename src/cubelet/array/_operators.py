@@ -6,8 +6,11 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+import numpy as np
+
 from cubelet.array import _elementwise as elementwise
 from cubelet.array import _indexing
+from cubelet.array import _statistics as statistics
 from cubelet.array._array import Array
 from cubelet.array._dispatch import Binary, are_operands, operators
 from cubelet.array._errors import KindError, ShapeError, public
@@ -16,7 +19,7 @@ from cubelet.array._operations import assign, require_writable
 from cubelet.array._pairs import Complex, parts
 from cubelet.array._products import matmul
 from cubelet.array._types import astype, cast
-from cubelet.array._views import matrix_transpose, view
+from cubelet.array._views import matrix_transpose
 from cubelet.devices.device import Device
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
@@ -44,6 +47,11 @@ _COMPARISONS: dict[str, Binary] = {
     "gt": elementwise.greater,
     "ge": elementwise.greater_equal,
 }
+_UFUNCS: dict[np.ufunc, Binary] = {
+    getattr(np, name): function
+    for name, function in vars(elementwise).items()
+    if any(function is each for each in (*_ARITHMETIC.values(), *_COMPARISONS.values()))
+} | {np.matmul: matmul}
 
 
 def _both_ways(function: Binary) -> tuple[Binary, Binary]:
@@ -98,7 +106,24 @@ def _index(x: Array) -> int:
 def _iterate(x: Array) -> Iterator[Array]:
     if not x.ndim:
         raise KindError("an array with no axes has nothing to iterate over")
-    return (view(x, (k,)) for k in range(x.shape[0]))
+    return (x[k] for k in range(x.shape[0]))
+
+
+def _format(x: Array, spec: str) -> str:
+    return format(x.numpy().item(), spec) if spec and not x.ndim else format(x.numpy(), spec)
+
+
+def _ufunc(_: Array, ufunc: np.ufunc, method: str, *inputs: Dynamic, **options: Dynamic) -> Dynamic:
+    """NumPy's operators come here, and give an array. Its other functions read one back."""
+    function = _UFUNCS.get(ufunc)
+    if function and method == "__call__" and not (options or isinstance(inputs[0], Array)):
+        return function(*inputs)
+    if any(isinstance(x, Array) for x in options.get("out", ())):
+        return NotImplemented
+    if isinstance(options.get("where"), Array):
+        options["where"] = np.asarray(options["where"])
+    hosts = (np.asarray(x) if isinstance(x, Array) else x for x in inputs)
+    return getattr(ufunc, method)(*hosts, **options)
 
 
 def _transposed(x: Array) -> Array:
@@ -135,6 +160,11 @@ _METHODS: dict[str, object] = {
     "__float__": public(lambda x: _item(x, float)),
     "__complex__": public(lambda x: _item(x, complex)),
     "__str__": lambda x: str(x.numpy()),
+    "__format__": _format,
+    "__contains__": lambda x, value: bool(statistics.any(elementwise.equal(x, value))),
+    "__divmod__": lambda x1, x2: (x1 // x2, x1 % x2),
+    "__rdivmod__": lambda x2, x1: (x1 // x2, x1 % x2),
+    "__array_ufunc__": _ufunc,
     "__array_namespace__": public(_namespace),
     "to_device": public(_to_device),
     "T": property(public(_transposed)),

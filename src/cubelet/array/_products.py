@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from cubelet.array._array import Array, common_device
+from cubelet.array._conversion import asarray
 from cubelet.array._dispatch import remembered
 from cubelet.array._elementwise import add, conj, multiply, subtract
 from cubelet.array._errors import ShapeError, public
@@ -26,8 +29,11 @@ _MOST_AXES = 5
 
 
 @remembered
-def matmul(x1: Array, x2: Array, /) -> Array:
+def matmul(x1: Dynamic, x2: Dynamic, /) -> Array:
     """Over the last two axes. The others broadcast, and a vector drops its own."""
+    if isinstance(x1, np.ndarray) or isinstance(x2, np.ndarray):
+        home = any_array(x2 if isinstance(x1, np.ndarray) else x1).device
+        x1, x2 = (asarray(x, device=home) if isinstance(x, np.ndarray) else x for x in (x1, x2))
     device = common_device([any_array(x1, "x1"), any_array(x2, "x2")])
     if isinstance(x1, Complex) or isinstance(x2, Complex):
         return _complex_product(x1, x2)

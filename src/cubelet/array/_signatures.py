@@ -51,10 +51,13 @@ def integral(kinds: Sequence[Kind], device: Device) -> Types:
 
 
 def comparing(kinds: Sequence[Kind], device: Device) -> Types:
-    """Integers of any two types are compared as they are, by their true values."""
+    """Integers are compared by their true values, and with floats in a type that holds them."""
     whole = [kind for kind in kinds if isinstance(kind, DType) and kind.is_integer]
-    casts = whole if len(whole) == len(kinds) else [promoted(kinds, device)] * len(kinds)
-    return casts, dtypes.bool_
+    if len(whole) == len(kinds):
+        return whole, dtypes.bool_
+    if (dtype := promoted(kinds, device)).is_float and whole:
+        dtype = promoted([working_type(dtype), as_float(whole[0], device)], device)
+    return [dtype] * len(kinds), dtypes.bool_
 
 
 def testing(kinds: Sequence[Kind], device: Device) -> Types:

@@ -109,8 +109,9 @@ def isdtype(dtype: Dynamic, kind: Dynamic) -> bool:
 @public
 def result_type(*arrays_and_dtypes: Dynamic) -> Element:
     """The type in which arrays, types and Python's numbers meet."""
-    weak = [x for x in arrays_and_dtypes if isinstance(x, numbers.Number)]
-    strong = [_type_of(x) for x in arrays_and_dtypes if not isinstance(x, numbers.Number)]
+    given = [x.dtype if isinstance(x, np.generic) else x for x in arrays_and_dtypes]
+    weak = [x for x in given if isinstance(x, numbers.Number)]
+    strong = [_type_of(x) for x in given if not isinstance(x, numbers.Number)]
     if not arrays_and_dtypes:
         raise ShapeError("there are no arrays, types or numbers to meet")
     device = next((x.device for x in arrays_and_dtypes if isinstance(x, Array)), None)

@@ -21,7 +21,8 @@ from cubelet.runtime import dlpack
 # DLPack's number for the stream that CUDA tensors are exported to.
 _DEFAULT_STREAM = 1
 _SHARED_READ_ONLY = (
-    "it is read-only, as it shares a tensor that is read-only or requires a gradient; "
+    "it is read-only, as it is broadcast, or shares a tensor that is read-only or requires "
+    "a gradient; "
     "make it with cb.asarray(x, copy=True)"
 )
 _NEEDS_GRADIENT = (

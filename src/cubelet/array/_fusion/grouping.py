@@ -15,6 +15,7 @@ from typing import NamedTuple
 from cubelet.array._fusion import rows
 from cubelet.array._fusion.nodes import Call, Entry, Layout, Map, Product, Reduce, Result, Store
 from cubelet.array._fusion.placements import Placement, row_major, through
+from cubelet.lang.dtypes import bf16, f16, f32
 from cubelet.ops._axes import Shape, merged, restrided
 
 # A kernel's operations, of which a costly one counts for several; and its tensors.
@@ -22,6 +23,8 @@ _MOST_WEIGHT, _COSTLY_WEIGHT = 96, 4
 _MOST_TENSORS, _MOST_BOUND_TENSORS = 24, 7
 # A costly operation is not repeated this many times over in a domain as large as this.
 _REPEATS, _LARGE_DOMAIN = 16, 1 << 18
+# Beside its own, the types that a product can store. It takes no bools, and widens for 64 bits.
+_EPILOGUE_TYPES = f16, bf16, f32
 
 
 class Access(NamedTuple):
@@ -241,6 +244,8 @@ class _Grouper:
         assert place is not None
         if group.members:
             if stored or group.line or group.product is not None or len(group.stored) > 1:
+                return False
+            if self.entries[group.root][0].dtype not in (node.dtype, *_EPILOGUE_TYPES):
                 return False
             if len(place.steps) < len(group.domain) or not place.covers(node.size, group.domain):
                 return False
