@@ -44,7 +44,7 @@ def device_names():
 
 
 DEVICES = device_names()
-EVERY_DEVICE = ("conformance", "matrices", "ops")
+EVERY_DEVICE = ("array", "conformance", "matrices", "ops")
 # Matrices are held and multiplied in another way on each of these.
 OTHER_HARDWARE = {
     "check": ["check-4"],

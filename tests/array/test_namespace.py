@@ -225,6 +225,8 @@ def test_asarray_copies_foreign_memory_unless_told_not_to():
 
 
 def test_a_complex_array_travels(device):
+    if device.name == "cubins":
+        pytest.skip("this stand-in cannot be found by its name")
     values = np.array([[1 + 2j, 3j]], "c8")
     z = xp.asarray(values).T
     assert_same(pickle.loads(pickle.dumps(z)), values.T)

@@ -120,3 +120,10 @@ def _embedding(out: Traced, weight: Array, indices: Array, *_: Dynamic, **__: Dy
 @lowers(aten.gather.default)
 def _gather(out: Traced, x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     return reshape(gathered(with_an_axis(x), with_an_axis(index), dim), out.shape)
+
+
+@lowers(aten.take.default)
+def _take(out: Traced, x: Array, index: Array) -> Array:
+    """PyTorch's decomposition cannot trace an index with no axes."""
+    require(x.size, "it indexes an empty tensor")
+    return taken(reshape(x, (x.size,)), index, 0)
