@@ -24,6 +24,16 @@ def test_a_few_operators():
 
 
 @pytest.mark.full
+def test_what_eager_refuses_is_refused():
+    sweep("--inputs", "errors")
+
+
+@pytest.mark.full
+def test_a_product_and_its_bias_round_once():
+    sweep("addmm", "nn.functional.multi_head_attention_forward", "--dtype", "bfloat16")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("part", range(1, 9))
 def test_every_operator(part):
     sweep("--samples", "1", "--part", str(part), "8")

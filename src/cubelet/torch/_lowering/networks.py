@@ -39,7 +39,8 @@ def _multiply(out: Traced, a: Array, b: Array) -> Array:
 def _multiply_add(
     out: Traced, bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1
 ) -> Array:
-    found, working = product(a, b, out.dtype), working_type(out.dtype)
+    """It rounds once, as eager does."""
+    found = product(a, b, working := working_type(out.dtype))
     found = found if alpha == 1 else mapped(operator.mul, working, found, alpha)
     bias = bias if beta == 1 else mapped(operator.mul, working, bias, beta)
     # With a factor of 0, even a NaN is left out.

@@ -11,7 +11,7 @@ from cubelet import ops
 from cubelet.array._array import Array
 from cubelet.array._forms import fresh
 from cubelet.array._operations import converted, copied
-from cubelet.array._views import broadcast_to, permute_dims, reshape
+from cubelet.array._views import broadcast_to, permute_dims, replaced, reshape
 from cubelet.lang import dtypes
 from cubelet.ops._numbers import count_type, working_type
 from cubelet.runtime.dlpack import packed
@@ -87,6 +87,18 @@ def _scatter_reduce(
     return mapped(maths.floor_divide, dtypes.widened(x.dtype), totals, counts, costly=True)
 
 
+@lowers(aten.index_add.default)
+def _index_add(
+    out: Traced, x: Array, dim: int, index: Array, source: Array, alpha: float = 1
+) -> Array:
+    """PyTorch's decomposition would broadcast a source that eager refuses."""
+    own, source = with_an_axis(x).shape, with_an_axis(source)
+    fits = source.shape == replaced(own, axis := dim % len(own), index.size)
+    require(fits and index.ndim <= 1 and source.dtype is x.dtype, "its source does not fit")
+    source = source if alpha == 1 else mapped(operator.mul, x.dtype, source, alpha)
+    return _scattered(x, axis, spread_along(index, axis, source.shape), source, "add")
+
+
 @lowers(aten.index_reduce.default)
 def _index_reduce(
     out: Traced,
@@ -145,6 +157,7 @@ def _put_flat(
 @lowers(aten.masked_scatter.default)
 def _masked_scatter(out: Traced, x: Array, mask: Array, source: Array) -> Array:
     """A source that is too short gives an index out of range."""
+    require(mask.dtype is dtypes.bool_, "its mask is not of bools")
     require(source.size, "its source is empty")
     flags = reshape(broadcast_to(mask, out.shape), (-1,))
     dtype = count_type(flags.size)
