@@ -9,6 +9,7 @@ import pytest
 
 import cubelet as cb
 from cubelet.array import _tape
+from cubelet.array._array import called
 from cubelet.array._fusion import programs
 
 xp = cb.array
@@ -142,6 +143,26 @@ def test_threads_share_arrays_that_are_pending(device):
         totals = list(pool.map(work, range(8)))
     for number, total in enumerate(totals):
         np.testing.assert_array_equal(total.numpy(), np.arange(50) * 2 + 150 * number)
+
+
+def stored(x, y):
+    x[:1] = y[:1]
+    return x
+
+
+@pytest.mark.parametrize(
+    ("use", "wanted"),
+    [(xp.add, [7, 10]), (stored, [5, 4]), (lambda x, y: xp.concat([x, y]), [2, 4, 5, 6])],
+)
+def test_an_operand_from_another_thread_may_wait_for_the_device(device, use, wanted):
+    def copy_and_wait(results, operands):
+        cb.ops.concat(operands, out=results[0])
+        device.sync()
+
+    source = own([5, 6])
+    with ThreadPoolExecutor(1) as pool:
+        (theirs,) = pool.submit(called, copy_and_wait, [source], [source._form]).result()
+    assert use(own([1, 2]) * 2, theirs).numpy().tolist() == wanted
 
 
 @pytest.mark.parametrize(

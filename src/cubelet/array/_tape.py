@@ -257,6 +257,9 @@ def record(node: Node, operands: Sequence[Dynamic], cell: Cell | None = None) ->
                 tape.numbers.append(x)
             else:
                 entry.append(x.slot if x.tape is tape else tape.admit(x))
+        if tape.graph is _CLOSED:
+            # Computing an operand from another tape waited for a device, which ran this one too.
+            return record(node, operands, cell)
         if cell is None:
             cell = Cell()
         cell.slot, cell.tape, cell.buffer = len(entries), tape, None
@@ -290,6 +293,8 @@ def store(node: Map, value: Cell | float, target: Cell) -> None:
             operands = [value.slot if value.tape is tape else tape.admit(value)]
         else:
             tape.numbers.append(value)
+        if tape.graph is _CLOSED:
+            return store(node, value, target)
         if (buffer := target.buffer) is None:
             operands.append(target.slot)
         else:
@@ -306,6 +311,8 @@ def call(node: Call, operands: Sequence[Cell], results: Sequence[Node]) -> list[
     with _lock:
         tape = _next_tape(node)
         slots = [x.slot if x.tape is tape else tape.admit(x) for x in operands]
+        if tape.graph is _CLOSED:
+            return call(node, operands, results)
         cells, first = [Cell() for _ in results], len(tape.entries)
         for slot, cell in enumerate(cells, first + 1):
             cell.slot, cell.tape = slot, tape
