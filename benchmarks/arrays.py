@@ -29,6 +29,15 @@ _ROW_SHAPES = {
 _DECODING_TARGETS = {"cpu": 1.2, "cuda": 4.0, "vulkan": 2.0}
 _PROMPT, _NEW_TOKENS = 16, 64
 _STEPS = 2000
+_SMALL: dict[str, Callable[[Any, Any], Any]] = {
+    "x + x": lambda _, x: x + x,
+    "x * 2.0": lambda _, x: x * 2.0,
+    "x[1:3]": lambda _, x: x[1:3],
+    "sum(x)": lambda xp, x: xp.sum(x),
+    "x @ x": lambda _, x: x @ x,
+    "ones_like(x)": lambda xp, x: xp.ones_like(x),
+    "concat([x, x])": lambda xp, x: xp.concat([x, x]),
+}
 _CHECKED = 1 << 16
 
 
@@ -93,10 +102,14 @@ def _written_out(device: cb.Device, shape: tuple[int, int], rounds: int) -> None
     )
 
 
+def _torch_wait(place: str) -> Callable[[], object]:
+    return torch.cuda.synchronize if place == "cuda" else int
+
+
 def _operation(device: cb.Device, rounds: int) -> None:
     """In a loop, whose steps fuse; and alone, with a wait after each."""
     place = "cpu" if device.name == "cpu" else "cuda"
-    waits = {OURS: device.sync, "PyTorch": torch.cuda.synchronize if place == "cuda" else int}
+    waits = {OURS: device.sync, "PyTorch": _torch_wait(place)}
     steps = {OURS: xp.ones(16), "PyTorch": torch.ones(16, device=place)}
 
     def sampler(who: str, alone: bool) -> measure.Sampler:
@@ -119,6 +132,35 @@ def _operation(device: cb.Device, rounds: int) -> None:
     for name, alone in ("an addition in a loop", False), ("an addition, then a wait", True):
         timings = measure.interleaved({who: sampler(who, alone) for who in steps}, rounds)
         measure.rows(name, "16", timings, {"PyTorch": None if alone else 0.33})
+
+
+def _unfused(device: cb.Device, rounds: int) -> None:
+    """Every result is kept, so each operation also pays for its own memory and launch."""
+    place = "cpu" if device.name == "cpu" else "cuda"
+    sides = {
+        OURS: (xp, xp.ones((4, 4)), device.sync),
+        "PyTorch": (torch, torch.ones(4, 4, device=place), _torch_wait(place)),
+    }
+
+    def sampler(function: Callable[[Any, Any], Any], who: str) -> measure.Sampler:
+        module, x, wait = sides[who]
+
+        def sample() -> float:
+            start = time.perf_counter()
+            results = [function(module, x) for _ in range(_STEPS)]
+            wait()
+            seconds = time.perf_counter() - start
+            found, wanted = module.sum(results[-1]), np.sum(function(np, np.ones((4, 4))))
+            measure.require_close(who, float(found), wanted, 0)
+            return seconds / _STEPS
+
+        for _ in range(3):
+            sample()
+        return sample
+
+    for name, function in _SMALL.items():
+        timings = measure.interleaved({who: sampler(function, who) for who in sides}, rounds)
+        measure.rows(f"{name}, each result kept", "4×4", timings, {"PyTorch": 0.33})
 
 
 def _decoding(device: cb.Device, rounds: int) -> None:
@@ -171,5 +213,6 @@ def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: in
         device.release_memory()
         if "operation" in names:
             _operation(device, rounds)
+            _unfused(device, rounds)
         if "decoding" in names:
             _decoding(device, rounds)

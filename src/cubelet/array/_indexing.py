@@ -7,6 +7,7 @@ them, which runs at once, so that on the CPU the fault is raised by the line tha
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import operator
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from cubelet.array._array import Array, common_device, wrap
 from cubelet.array._creation import asarray
 from cubelet.array._elementwise import add, bitwise_and, greater_equal, less, where
 from cubelet.array._errors import IndexFault, KeyIndexError, KindError, ShapeError, public
+from cubelet.array._forms import Form
 from cubelet.array._manipulation import stack
 from cubelet.array._operations import (
     assign,
@@ -158,7 +160,14 @@ def _kept(found: Array, key: Sequence[Dynamic]) -> Array:
     return found if found._form.shape or ... in key else copy_of(found)
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _row(x: Form, index: int) -> Form:
+    return sliced(x, (index,))
+
+
 def get(x: Array, key: Dynamic) -> Array:
+    if type(key) is int and type(x) is Array:
+        return _kept(wrap(_row(x._form, key), x._cell), ())
     plain = key if type(key) is tuple else (key,)
     if type(x) is Array and _BASIC.issuperset(map(type, plain)):
         return _kept(wrap(sliced(x._form, plain), x._cell), plain)

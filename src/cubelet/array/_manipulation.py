@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from cubelet import ops
@@ -11,7 +12,7 @@ from cubelet.array._forms import fresh
 from cubelet.array._library import later
 from cubelet.array._operations import any_array, require_array
 from cubelet.array._pairs import from_parts, parts, partwise
-from cubelet.array._types import cast, copy_of, result_type
+from cubelet.array._types import Element, cast, copy_of, result_type
 from cubelet.array._views import (
     axis_of,
     broadcast_to,
@@ -22,6 +23,7 @@ from cubelet.array._views import (
     shape_of,
 )
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import Shape
 
 
 def _pieces(arrays: Sequence[Array]) -> list[Array]:
@@ -36,16 +38,25 @@ def _concat_into(*pieces: Dynamic, axis: int, out: Dynamic) -> None:
     ops.concat(pieces, axis=axis, out=out)
 
 
+@functools.lru_cache(maxsize=256)
+def _joined(shapes: tuple[Shape, ...], axis: int) -> Shape:
+    first = shapes[0]
+    for shape in shapes:
+        if len(shape) != len(first) or replaced(shape, axis) != replaced(first, axis):
+            raise ShapeError(f"shapes {first} and {shape} do not join along axis {axis}")
+    return replaced(first, axis, sum(shape[axis] for shape in shapes))
+
+
 @public
 def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
     """The arrays end to end along an axis. With None they are flattened first."""
     pieces = [reshape(x, (x.size,)) if axis is None else x for x in _pieces(arrays)]
-    first, device, dtype = pieces[0], common_device(pieces), result_type(*pieces)
-    axis = axis_of(axis or 0, first.ndim)
-    for x in pieces:
-        if x.ndim != first.ndim or replaced(x.shape, axis) != replaced(first.shape, axis):
-            raise ShapeError(f"shapes {first.shape} and {x.shape} do not join along axis {axis}")
-    shape = replaced(first.shape, axis, sum(x.shape[axis] for x in pieces))
+    device = common_device(pieces)
+    dtype: Element = pieces[0].dtype
+    if any(x.dtype is not dtype for x in pieces):
+        dtype = result_type(*pieces)
+    axis = axis_of(axis or 0, pieces[0].ndim)
+    shape = _joined(tuple(x.shape for x in pieces), axis)
     alike = zip(*(parts(cast(x, dtype)) for x in pieces), strict=True)
     found = (
         later(_concat_into, [fresh(device, xs[0].dtype, shape)], *xs, axis=axis) for xs in alike

@@ -190,15 +190,20 @@ def _copy_rule(source: Form | type, result: Form) -> Rule:
 
 def copied(value: Array | float, result: Form) -> Array:
     """A new array of a `fresh` form, from a number or an array, which is cast and broadcast."""
+    if type(value) is Array:
+        return wrap(result, record(_copy_rule(value._form, result).node, (value._cell,)))
     rule = _copy_rule(_key(value), result)
     return wrap(result, record(rule.node, _values(rule, (value,))))
 
 
 def converted(x: Array, dtype: DType) -> Array:
     """`x` itself if it has the type, and else a copy that lies in memory as it does."""
-    if x.dtype is dtype:
-        return x
-    return copied(x, fresh(x.device, dtype, x.shape, _order(x.shape, [x._form])))
+    return x if x.dtype is dtype else copied(x, _retyped(x._form, dtype))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _retyped(x: Form, dtype: DType) -> Form:
+    return fresh(x.device, dtype, x.shape, _order(x.shape, [x]))
 
 
 def assign(target: Array, value: Array | float, *, dropped: bool = False) -> None:

@@ -70,8 +70,9 @@ def cast(x: Array, dtype: Element) -> Array:
 
 
 def copy_of(x: Array) -> Array:
-    found = [copied(part, fresh(x.device, part.dtype, x.shape)) for part in parts(x)]
-    return paired(*found) if len(found) == 2 else found[0]
+    if type(x) is Array:
+        return copied(x, fresh(x.device, x.dtype, x.shape))
+    return paired(*map(copy_of, parts(x)))
 
 
 @public

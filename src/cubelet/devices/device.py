@@ -177,10 +177,13 @@ class Device(abc.ABC):
 
     def _chain(self, dispatches: Sequence[Dispatch]) -> Chain:
         """Unlike a sequence, it takes new arguments each time."""
+        steps = [
+            (k, d.program.launch, d.extents, d.count, d.faults) for k, d in enumerate(dispatches)
+        ]
 
         def run(arguments: Sequence[bytes], uses: Uses) -> None:
-            for each, packed in zip(dispatches, arguments, strict=True):
-                each.program.launch(packed, each.extents, each.count, each.faults, uses)
+            for k, launch, extents, count, faults in steps:
+                launch(arguments[k], extents, count, faults, uses)
 
         return run
 

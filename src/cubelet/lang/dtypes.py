@@ -57,7 +57,7 @@ class DType:
 
     @property
     def itemsize(self) -> int:
-        return lowered(self).size
+        return (lowered(self) if self is index else self._type).size
 
     @property
     def min(self) -> float:

@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cubelet.devices.device import Device
-from cubelet.devices.work import Dispatch
+from cubelet.devices.scripts import tuple_text
+from cubelet.devices.work import Chain, Dispatch
 from cubelet.lang.dtypes import u8
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.structs import fields, rebuild
@@ -147,15 +148,6 @@ class Tape:
         self, real: list[_Slot], places: dict[_Slot, tuple[int, int]], returned: _Build
     ) -> Repeat:
         makes = [(s.make, real.index(s.parent), s.rest) for s in real if s.parent is not None]
-        launches = [
-            (
-                each.pack,
-                each.values,
-                [(k, places[s][0], places[s][1] + d) for k, s, d in each.holes],
-                each.numbers,
-            )
-            for each in self._launches
-        ]
         (device,) = self._devices
         run = device._chain([each.dispatch for each in self._launches])
         of_torch = {slot for slot in real if is_torch(_origin(slot).tensor())}
@@ -164,6 +156,7 @@ class Tape:
         used = [k for k, s in enumerate(real) if s.parent is None or s not in of_torch]
         reads, writes = ([k for k in used if real[k].written is flag] for flag in (False, True))
         reads = [k for k in reads if real[k].root is None]
+        launch = _launcher(run, self._launches, places, reads, writes)
 
         def again(
             tensors: list[Dynamic], addresses: list[int], numbers: Sequence[float]
@@ -171,17 +164,9 @@ class Tape:
             for make, parent, rest in makes:
                 tensors.append(made := make(tensors[parent], *rest))
                 addresses.append(address_of(made))
-            packed = []
-            for pack, recorded, holes, changing in launches:
-                values = recorded.copy()
-                for position, owner, distance in holes:
-                    values[position] = addresses[owner] + distance
-                for position, key in changing:
-                    values[position] = numbers[key]
-                packed.append(pack(*values))
             if marked:
                 write_marker()([tensors[k] for k in marked])
-            run(packed, ([tensors[k] for k in reads], [tensors[k] for k in writes]))
+            launch(tensors, addresses, numbers)
             return returned(tensors)
 
         return again
@@ -215,6 +200,34 @@ class Tape:
             return rebuild(blank, items)
 
         return build
+
+
+def _launcher(
+    run: Chain,
+    launches: Sequence[_Launch],
+    places: Mapping[_Slot, tuple[int, int]],
+    reads: Sequence[int],
+    writes: Sequence[int],
+) -> Repeat:
+    """It is generated, since loops over the holes would take longer than a small kernel does."""
+    scope: dict[str, object] = {"run": run}
+    packed = []
+    for n, launch in enumerate(launches):
+        scope[f"pack{n}"], scope[f"values{n}"] = launch.pack, launch.values
+        texts = [
+            str(v) if type(v) is int else f"values{n}[{k}]" for k, v in enumerate(launch.values)
+        ]
+        for position, slot, distance in launch.holes:
+            owner, offset = places[slot]
+            texts[position] = f"addresses[{owner}] + {offset + distance}"
+        for position, key in launch.numbers:
+            texts[position] = f"numbers[{key}]"
+        packed.append(f"pack{n}{tuple_text(texts)}")
+    uses = tuple_text(tuple_text(f"tensors[{k}]" for k in side) for side in (reads, writes))
+    made: Repeat = eval(
+        f"lambda tensors, addresses, numbers: run({tuple_text(packed)}, {uses})", scope
+    )
+    return made
 
 
 def _origin(slot: _Slot) -> _Slot:

@@ -7,8 +7,10 @@ planning too, and makes the launches that it recorded with new addresses and num
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
+from cubelet.array._buffers import Buffer
 from cubelet.array._fusion.grouping import group
 from cubelet.array._fusion.launches import Work, work_for
 from cubelet.array._fusion.nodes import Entry, Input
@@ -34,6 +36,11 @@ class _Made(NamedTuple):
     size: int
 
 
+def _picker(slots: Sequence[int]) -> Callable[[list[Dynamic]], Sequence[Dynamic]]:
+    """`itemgetter` gives one item bare, so one is taken as a slice."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
 class Step:
     """`overwrites` says that doing it twice could give another result."""
 
@@ -44,20 +51,21 @@ class Step:
         self.overwrites = work.stores or donated
         self._idle = donated and work.copies
         self._runs = 0
+        self._own = _picker(self.slots)
         self._again: Repeat | None = None
 
     def prepare(self, values: list[Dynamic], addresses: list[int], allocate: Allocate) -> None:
         for slot, donor, device, dtype, size in self.made:
             if donor is None:
-                values[slot] = tensor = allocate(device, dtype, size)
-                addresses[slot] = address_of(tensor)
+                values[slot] = x = allocate(device, dtype, size)
+                addresses[slot] = x._address if type(x) is Buffer else address_of(x)
             else:
                 values[slot], addresses[slot] = values[donor], addresses[donor]
 
     def launch(self, values: list[Dynamic], addresses: list[int], numbers: Sequence[float]) -> None:
-        tensors = [values[slot] for slot in self.slots]
+        tensors = [*self._own(values)]
         if self._again is not None and not observers.active:
-            self._again(tensors, [addresses[slot] for slot in self.slots], numbers)
+            self._again(tensors, [*self._own(addresses)], numbers)
         elif not self._idle:
             self._plan(tensors, numbers)
 
