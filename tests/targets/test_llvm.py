@@ -29,6 +29,19 @@ def test_whole_planes_load_and_store_unmasked_vectors():
     assert "gather" not in text and "scatter" not in text
 
 
+@pytest.mark.parametrize(
+    "shuffle", [cb.plane_shuffle_up, cb.plane_shuffle_down, cb.plane_shuffle_xor]
+)
+def test_a_shuffle_by_a_constant_distance_moves_no_single_lanes(shuffle):
+    @cb.kernel
+    def moved(x, shuffle, distance):
+        x[cb.UNIT_POS] = shuffle(x[cb.UNIT_POS], 2 if distance is None else distance)
+
+    x = np.zeros(64, "i8")
+    assert "extractelement <" not in code(moved[1, 64], x, shuffle, None)
+    assert "extractelement <" in code(moved[1, 64], x, shuffle, 2)
+
+
 def test_only_a_strided_axis_needs_a_gather():
     assert "gather" in code(copy.over(X.shape), X.T, X)
 

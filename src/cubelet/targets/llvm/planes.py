@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from cubelet.ir import ops, reference
-from cubelet.ir.attributes import Reduction
-from cubelet.ir.nodes import Op, Operation, const
+from cubelet.ir.attributes import Position, Reduction
+from cubelet.ir.nodes import Const, Evaluation, Op, Operation, Value, const
+from cubelet.ir.nodes import Lanes as Numbers
 from cubelet.targets.llvm.lanes import Lanes
 from cubelet.targets.llvm.text import Operand, number, zero
+
+# How many operations back a shuffle's source lane is followed.
+_DEEPEST = 8
 
 
 def _combine(lanes: Lanes, op: Op, a: Operand, b: Operand) -> Operand:
@@ -51,10 +57,32 @@ def _scan(lanes: Lanes, op: Op) -> list[Operand]:
     return [value if op.kind is ops.PLANE_INCLUSIVE else shifted(1)]
 
 
+def _by_lane(value: Value, count: int, depth: int = _DEEPEST) -> Numbers | None:
+    """An integer or a bool on each lane, if it depends on nothing but the lane's number."""
+    if isinstance(value, Const):
+        return np.repeat(value.lanes(), count)
+    if (op := value.op) is None or not depth or value.type.is_float:
+        return None
+    if op.kind is ops.POSITION and op.attribute is Position.LANE:
+        return np.arange(count, dtype=value.type.numpy)
+    if not op.kind.pure or op.kind.reference is None or len(op.results) != 1:
+        return None
+    operands = []
+    for operand in op.operands:
+        if (known := _by_lane(operand, count, depth - 1)) is None:
+            return None
+        operands.append(known)
+    with np.errstate(all="ignore"):
+        at = Evaluation(value.type, op.attribute, np.ones(count, np.bool_))
+        return np.asarray(op.kind.reference(at, *operands))
+
+
 def _shuffle(lanes: Lanes, op: Op) -> list[Operand]:
     writer, value = lanes.writer, lanes.vector(op.operands[0])
     if lanes.strides[op.result] == 0:
         return [writer.extract(value, lanes.held(op.operands[1]))]
+    if (order := _by_lane(op.operands[1], lanes.count)) is not None:
+        return [writer.shuffle(value, (int(lane) % lanes.count for lane in order))]
     # LLVM has no shuffle by a run-time vector, but turns this pattern into one instruction.
     sources, result = lanes.vector(op.operands[1]), zero(value)
     sources = writer.binary("and", sources, sources.like(lanes.count - 1))
