@@ -66,10 +66,15 @@ def _finish(product: Product, plan: Plan, task: Dynamic, sums: Dynamic) -> None:
 
 
 @func
+def _added(first: Dynamic, second: Dynamic) -> Dynamic:
+    return first.each(lambda a, b: a.map(lambda _i, _j, x, y: x + y, b), second)
+
+
+@func
 def pipelined(product: Product, plan: Comptime[Plan]) -> None:
     """A cube for each task. All its planes copy the tiles, a few steps before they multiply."""
     pipe, task = pipeline(plan.stages, *product.sources(plan)), product.task(plan, CUBE_POS)
-    sums, ahead = zero_sums(plan), plan.stages - 1
+    sums, aside, ahead = zero_sums(plan), zero_sums(plan) if plan.stretch else None, plan.stages - 1
     for step in range(-ahead, task.steps):
         if step + ahead < task.steps:
             pipe.fill(step + ahead, *product.starts(plan, task, step + ahead))
@@ -77,7 +82,9 @@ def pipelined(product: Product, plan: Comptime[Plan]) -> None:
             left, right = map(tile.Shared, pipe.wait(step))
             sums = add_products(plan, left, right, sums)
             pipe.release(step)
-    _finish(product, plan, task, sums)
+            if plan.stretch and (step + 1) % plan.stretch == 0:
+                sums, aside = zero_sums(plan), _added(aside, sums)
+    _finish(product, plan, task, _added(aside, sums) if plan.stretch else sums)
 
 
 @func

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES
-from cubelet.lang.dtypes import DType
+from cubelet.lang.dtypes import DType, f32
 from cubelet.ops._planning import interned, processors
 from cubelet.std.matrices.stores import RING_BYTES
 
@@ -26,6 +26,8 @@ _TALLEST = 384
 LINE_BYTES = 128
 # With every size at least this, a copy of the operands costs less than it can save.
 _WORTH_PADDING = 2048
+# Past this depth one running sum of floats swallows small terms, so there is one for each stretch.
+_LONG_DEPTH, _STRETCH = 1 << 14, 256
 
 
 class Schedule(enum.Enum):
@@ -77,6 +79,8 @@ class Plan:
     band: int = 8
     # A blocked schedule takes the columns of a tile in this many strips.
     strips: int = 1
+    # If not 0, a pipelined schedule sets its sums aside and starts afresh after this many steps.
+    stretch: int = 0
 
 
 @dataclass(frozen=True)
@@ -201,8 +205,11 @@ def _by_planes(problem: Problem, device: Device) -> Iterator[Plan]:
 
 def _by_units(problem: Problem, device: Device) -> Iterator[Plan]:
     depth = 32 if device.has_roles else 16
-    for tiles in [(4, 2), (2, 2), (1, 1)][problem.sums.itemsize > 4 :]:
-        yield from _pipelined(problem, device, Share(True, (4, 4, 4), tiles), (8, 16), depth)
+    long = problem.sums is f32 and problem.depth > _LONG_DEPTH
+    # Wide sums, and a second set of them, leave no registers for the largest tile.
+    for tiles in [(4, 2), (2, 2), (1, 1)][long or problem.sums.itemsize > 4 :]:
+        for plan in _pipelined(problem, device, Share(True, (4, 4, 4), tiles), (8, 16), depth):
+            yield dataclasses.replace(plan, stretch=long * _STRETCH // depth)
 
 
 def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
