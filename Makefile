@@ -5,6 +5,8 @@ PYTHON ?= python3
 WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
+HUGE := tests/ops/test_large.py
+SUITES ?= $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.py) $(HUGE)
 
 .PHONY: demo test test-full lint bench vulkan bytecode
 # Two runs of pip must never share the venv.
@@ -16,8 +18,14 @@ demo: $(VENV)/examples.installed
 test: lint vulkan bytecode
 	$(BIN)/python -m pytest -n $(WORKERS) -m "not full" $(ARGS)
 
+# A process keeps the kernels that it compiled, gigabytes in all, so each suite gets new ones.
+# The tests of huge tensors then have the memory to themselves. Status 5 says that ARGS chose none.
 test-full: lint vulkan bytecode
-	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	@failed=; \
+	run() { echo "== $$1"; $(BIN)/python -m pytest "$$@" $(ARGS) || [ $$? = 5 ] || failed="$$failed $$1"; }; \
+	for suite in $(filter-out $(HUGE),$(SUITES)); do run $$suite -n $(WORKERS) --ignore $(HUGE); done; \
+	for suite in $(filter $(HUGE),$(SUITES)); do run $$suite; done; \
+	[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
