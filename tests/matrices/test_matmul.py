@@ -236,6 +236,12 @@ def test_bad_arguments(a, b, options, message):
         ops.matmul(np.zeros(a, "f4"), np.zeros(b, "f4"), **options)
 
 
+def test_on_the_cpu_a_long_sum_keeps_its_small_terms():
+    a, b = np.full((8, 50_000), 1e-8, np.float32), np.ones((50_000, 32), np.float32)
+    a[:, 0] = 1
+    np.testing.assert_allclose(cb.ops.matmul(a, b), 1.0005, rtol=2e-5)
+
+
 def test_a_long_sum_keeps_its_small_terms(device, monkeypatch):
     """With one processor the depth is not split, as for a result that fills the device."""
     monkeypatch.setattr(plans, "processors", lambda _: 1)
