@@ -153,6 +153,9 @@ def test_sorts_pairs_by_their_low_bits(device, draw, size, bits):
     ordered, origins = radix.sort_pairs(operand(keys.copy(), "keys"), bits)
     assert_same(ordered.numpy(), np.sort(keys))
     assert_same(origins.numpy(), stable_order(keys).astype("i4"))
+    labels = draw.random.random(size, "f4")[::-1]
+    _, moved = radix.sort_pairs(operand(keys.copy(), "keys"), bits, operand(labels, "labels"))
+    assert_same(moved.numpy(), labels[stable_order(keys)])
 
 
 @examples(4)

@@ -123,9 +123,13 @@ def sort_lines(source: Lines, target: Lines, order: Order, bits: int | None = No
                 copy_into(wanted, found.narrow(1, 0, target.shape[1]))
 
 
-def sort_pairs(keys: Operand, bits: int) -> tuple[Operand, Operand]:
-    """A vector of integers from 0 to below `2**bits` in stable order, and where each one was."""
-    found = keys.new(keys.shape), keys.new(keys.shape, count_type(keys.size))
-    target = Lines(*(x.expand(0) for x in found))
-    sort_lines(Lines(keys.expand(0)), target, order_of(keys.dtype), bits)
+def sort_pairs(keys: Operand, bits: int, labels: Operand | None = None) -> tuple[Operand, Operand]:
+    """A vector of integers from 0 to below `2**bits` in stable order, and each one's label.
+
+    Without labels, that is where it was.
+    """
+    dtype = labels.dtype if labels else count_type(keys.size)
+    found = keys.new(keys.shape), keys.new(keys.shape, dtype)
+    source, target = (Lines(*(x and x.expand(0) for x in pair)) for pair in ((keys, labels), found))
+    sort_lines(source, target, order_of(keys.dtype), bits)
     return found

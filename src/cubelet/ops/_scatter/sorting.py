@@ -36,6 +36,7 @@ _MOST_BATCHES = 1024
 # Enough to fill a GPU. Each may leave one vector for the next round.
 _UNITS = 1 << 17
 _NO_KEY = -1
+_TRAVELLING = (dtypes.f32, dtypes.i32, dtypes.u32)
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,12 @@ def _fold_chunks(
     scale: Dynamic,
     width: Comptime[int],
     rule: Comptime[Rule],
+    is_first: Comptime[bool],
 ) -> None:
     """A unit folds the runs in a chunk, and stores those that begin there.
 
-    What it has of an earlier chunk's run is carried to the next round, which has no `positions`.
+    What it has of an earlier chunk's run is carried to the next round. Without `positions`, the
+    terms are in the order of the keys.
     """
     chunk, *rest = unravel(ABSOLUTE_POS, units)
     column, start = tuple(rest), chunk * span
@@ -99,9 +102,8 @@ def _fold_chunks(
         carried_keys[chunk] = where(keys[start] == unfinished, unfinished, _NO_KEY)
 
     def term(slot: Dynamic) -> Dynamic:
-        if positions is None:
-            return sources[src.at(slot, column)]
-        return rule.term(sources[src.at(positions[slot], column)], scale)
+        value = sources[src.at(slot if positions is None else positions[slot], column)]
+        return rule.term(value, scale) if is_first else value
 
     def store(key: Dynamic, total: Dynamic) -> None:
         if key == unfinished:
@@ -173,7 +175,10 @@ def by_sorting(problem: Problem) -> None:
         problem.shown_axis,
         last_key,
     )
-    keys, positions = sort_pairs(keys, max(last_key.bit_length(), 1))
+    # Terms as small as their positions go with the keys, which saves fetching them at random.
+    travel = rule.is_associative and not columns and src.dtype in _TRAVELLING
+    terms = src.view((src.size,)) if travel else None
+    keys, positions = sort_pairs(keys, max(last_key.bit_length(), 1), terms)
     targets, sources = _rows(out, len(own)), _rows(src, len(own))
     if not rule.is_associative:
         window = MOST_STEPS if problem.length > MOST_STEPS else index.size
@@ -186,7 +191,9 @@ def by_sorting(problem: Problem) -> None:
         return
     width = _vector_width(out, src) if columns and rule.dtype is not dtypes.e2m1x2 else 1
     vectors = (*columns[:-1], columns[-1] // width) if columns else ()
-    order, scale = positions.value, problem.scale
+    order, scale, is_first = positions.value, problem.scale, True
+    if terms is not None:
+        order, sources = None, _rows(positions, 1)
     while True:
         batches = -(-keys.size * math.prod(vectors) // (_BATCH * _UNITS))
         span = _BATCH * min(max(batches, _LEAST_BATCHES), _MOST_BATCHES)
@@ -194,10 +201,10 @@ def by_sorting(problem: Problem) -> None:
         carried_keys = keys.new((chunks,))
         carried = _rows(out.new((chunks, *columns), rule.partial_type), 1)
         units = (chunks, *vectors)
-        kernel_for(_fold_chunks, (kind, width, order is None)).over(math.prod(units))(
+        kernel_for(_fold_chunks, (kind, width, order is None, is_first)).over(math.prod(units))(
             targets, sources, keys.value, order, carried_keys.value, carried, failed,
-            divisors(units), span, scale, width, rule,
+            divisors(units), span, scale, width, rule, is_first,
         )  # fmt: skip
         if chunks == 1:
             return
-        keys, sources, order, scale = carried_keys, carried, None, None
+        keys, sources, order, scale, is_first = carried_keys, carried, None, None, False
