@@ -22,6 +22,7 @@ class Modules(CheckDevice):
         card = types.SimpleNamespace(_target=stored("vulkan-nvidia"))
         self.matrix_scope = functools.partial(CheckDevice.matrix_scope, card)
         self.max_shared_bytes = card._target.capabilities.shared_bytes
+        self._reserved_shared_bytes = card._target.capabilities.matrices.reserved_bytes
 
 
 def compile_every_launch(monkeypatch):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-_HUGE_BYTES = 4 << 20
+HUGE_BYTES = 4 << 20
 
 
 def _cgroup_quota(
@@ -50,7 +50,7 @@ def processors() -> int:
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Large new memory is otherwise slowest to touch. NumPy asks for this too; PyTorch does not."""
-    if nbytes >= _HUGE_BYTES and (advise := _madvise()) is not None:
+    if nbytes >= HUGE_BYTES and (advise := _madvise()) is not None:
         lead = -address % mmap.PAGESIZE
         advise(address + lead, nbytes - lead, mmap.MADV_HUGEPAGE)
 

@@ -70,7 +70,7 @@ def test_an_expression_is_one_kernel(device, function, shapes):
     np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [np.float16, cb.bf16.dtype, np.float32])
 def test_fusing_changes_no_bit_of_an_element_wise_result(device, dtype):
     a, b, c = own(*randoms(999, 999, 999, dtype=dtype))
     product = a * b
@@ -161,6 +161,21 @@ def test_an_input_that_is_read_at_other_places_lends_nothing(device, function):
     host = np.arange(70 * 70, dtype=np.int32).reshape(70, 70) % 23
     found = function(xp, own(host)[0])
     np.testing.assert_array_equal(found.numpy(), function(np, host))
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+def test_a_heavy_epilogue_leaves_hoppers_large_tiles(device, rows):
+    def layer(xp, x, weight):
+        y = x @ weight
+        return 0.5 * y * (1 + xp.tanh(0.8 * (y + 0.05 * y * y * y)))
+
+    hosts = randoms((rows, 16), (16, 64), dtype=np.float16)
+    x, weight = own(*hosts)
+    with launches() as seen:
+        found = layer(xp, x, weight).numpy()
+    assert len(seen) == 1 + (rows == 64 and device.matrix_scope(cb.f16) == "group")
+    wanted = layer(np, *(each.astype(np.float64) for each in hosts))
+    np.testing.assert_allclose(found, wanted, rtol=4e-3, atol=4e-3)
 
 
 def test_a_chain_too_long_for_one_kernel_is_cut(device):

@@ -46,7 +46,10 @@ def check_key(data, key, values):
     try:
         expected = np.asarray(values[key])
     except IndexError:
-        with pytest.raises(IndexError):
+        # A GPU finds an array's bad index only later, and then it is just a fault.
+        with pytest.raises(
+            IndexError if x.device._memory is None else (IndexError, cb.KernelFault)
+        ):
             x[same_key].numpy()
         return
     assert_same(x[same_key], expected)
@@ -120,6 +123,13 @@ def test_an_index_out_of_range_in_an_array_is_a_fault_and_touches_nothing_else(d
         x[0, index] = 1
         device.sync()
     assert_same(x, np.zeros((2, 3), "f4"))
+
+
+def test_such_an_index_is_a_fault_even_if_nothing_is_selected(device):
+    x = xp.zeros((2, 0))
+    assert x[xp.asarray([-2, 1])].numpy().shape == (2, 0)
+    with pytest.raises(cb.KernelFault, match="index 2 is out of"):
+        x[xp.asarray([0, 2])].numpy()
 
 
 def test_on_the_host_such_a_fault_is_an_index_error_too():

@@ -11,6 +11,7 @@ import cubelet as cb
 from cubelet.array import _tape
 from cubelet.array._array import called
 from cubelet.array._fusion import programs
+from launch_counts import calls
 
 xp = cb.array
 
@@ -231,6 +232,29 @@ def test_a_graph_repeats_array_operations_and_no_earlier_ones(device):
     graph.replay()
     assert between.numpy().tolist() == [11, 12]
     assert state.numpy().tolist() == [111, 112] and total.numpy() == 446
+
+
+def test_a_graph_records_a_repeated_step_without_planning_it_again(device, monkeypatch):
+    def layers(xp, x, weights, kept):
+        for k, weight in enumerate(weights):
+            x = x @ weight + k
+            kept[k][...] = xp.cumulative_sum(x, axis=1)
+
+    hosts = [np.roll(np.eye(5), k, 0) for k in range(6)]
+    x, weights = own(np.zeros((2, 5))), [own(each) for each in hosts]
+    kept = [cb.zeros((2, 5)) for _ in hosts]
+    device.sync()
+    plans = calls(monkeypatch, programs.Step, "_plan")
+    with cb.Graph() as graph:
+        layers(xp, x, weights, kept)
+    assert not kept[-1].numpy().any()
+    if not device._target.capabilities.binds_tensors:
+        assert len(plans) < len(graph)
+    for start in 1, 20:
+        x[...] = own(first := np.arange(start, start + 10).reshape(2, 5))
+        graph.replay()
+        layers(np, first, hosts, wanted := np.zeros((6, 2, 5)))
+        np.testing.assert_array_equal([each.numpy() for each in kept], wanted)
 
 
 def test_a_sync_launches_what_was_put_off(device):

@@ -123,7 +123,17 @@ def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
 
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize(
-    ("name", "size"), [("f16", 64), ("bf16", 128), ("f32", 40), ("f64", 16), ("f16", 256)]
+    ("name", "size"),
+    [
+        ("f16", 64),
+        ("bf16", 128),
+        ("f32", 40),
+        ("f32", 64),
+        ("f32", 128),
+        ("f64", 16),
+        ("f64", 48),
+        ("f16", 256),
+    ],
 )
 def test_the_default_schedule_for_each_type_and_head_size(device, name, size, queries):
     q, k, v = (normal(2, n, size, dtype=getattr(cb, name).dtype) for n in (queries, 150, 150))

@@ -134,7 +134,8 @@ def test_a_pipeline_takes_windows_that_start_anywhere(device):
 
 
 @pytest.mark.parametrize(("dtype", "columns"), [("f2", 192), ("f4", 48), ("i1", 16)])
-def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
+@pytest.mark.parametrize("spare", [21, 32])
+def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns, spare):
     @cb.kernel
     def repeat(x, out, start):
         for k in range(len(out)):
@@ -143,10 +144,26 @@ def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns):
 
     x = np.random.default_rng(0).integers(0, 99, (64, columns)).astype(dtype)
     for start in 16, 3, -16, 32:
-        out, expected = aligned(np.zeros((3, 66, columns + 21), dtype)), np.zeros((3, 66, 400))
+        out, expected = aligned(np.zeros((3, 66, columns + spare), dtype)), np.zeros((3, 66, 400))
         repeat[1, like_a_card(2)](x, out, start)
         expected[:, 1:65, 16 + start :][..., :columns] = x + np.arange(3)[:, None, None]
-        np.testing.assert_array_equal(out, expected[..., 16 : 37 + columns])
+        np.testing.assert_array_equal(out, expected[..., 16 : 16 + columns + spare])
+
+
+def test_one_asynchronous_store_may_be_whole_and_the_next_at_an_edge(device):
+    @cb.kernel
+    def repeat(x, out):
+        for k in range(len(out)):
+            matrix = cb.Matrix.load(x, shape=(32, 128), scope="cube") + k
+            matrix.store_async(out, out.layout().slice((k, k % 2, 0), (1, 32, 128)))
+
+    x, out = (
+        np.arange(4096, dtype="f2").reshape(32, 128) % 97,
+        aligned(np.zeros((5, 32, 128), "f2")),
+    )
+    repeat[1, like_a_card(2)](x, out)
+    for k, found in enumerate(out):
+        np.testing.assert_array_equal(found[k % 2 :], x[: 32 - k % 2] + k)
 
 
 def test_a_pipeline_made_in_a_loop_copies_what_the_kernel_has_stored(device):

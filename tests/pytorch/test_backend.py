@@ -14,6 +14,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import cubelet as cb
+from cubelet.array._fusion.programs import Step
+from cubelet.torch import _legs
 from launch_counts import calls, launches
 
 
@@ -63,6 +65,22 @@ def test_neighbouring_operators_share_kernels():
     with launches() as seen:
         fused(x)
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("held_bytes", [0, 1 << 20])
+@torch.no_grad()
+def test_later_calls_repeat_whole_legs_on_new_inputs(here, monkeypatch, held_bytes):
+    def function(a, b):
+        first = (a @ b).softmax(-1)
+        return first.T, (first @ b).cumsum(0) + a, torch.arange(5) * 2
+
+    monkeypatch.setattr(_legs, "_MOST_HELD_BYTES", held_bytes)
+    fused, pairs = compiled(function, **here), [torch.randn(2, 20, 20).unbind() for _ in range(5)]
+    found = [fused(a.clone(), b.clone()) for a, b in pairs[:3]]
+    plans = calls(monkeypatch, Step, "_plan")
+    found += [fused(a.clone(), b.clone()) for a, b in pairs[3:]]
+    assert_close(found, [function(*pair) for pair in pairs])
+    assert not plans or here["device"]._target.capabilities.binds_tensors
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

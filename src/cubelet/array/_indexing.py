@@ -44,6 +44,8 @@ from cubelet.errors import KernelFault
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._indexing.gathers import take_at
+from cubelet.ops._indices import check_all
+from cubelet.ops._operands import operand
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
 
@@ -119,6 +121,12 @@ class _Selection:
             raise KeyIndexError(f"as indices, {error.message}") from None
         self.indices = [broadcast_to(index, shape) for index in found.values()]
         self.shape = (*self.source.shape[: self.axis], *shape, *self.source.shape[end:])
+        if 0 in self.shape and 0 not in shape:
+            # No kernel will look at them, but NumPy still refuses one that is out of range.
+            for axis, index in enumerate(found.values(), self.axis):
+                size = self.source.shape[axis]
+                with _index_faults(x):
+                    check_all(operand(_from_front(index, size), "an index"), size, axis)
 
 
 def _indices(x: Array, item: Dynamic, axis: int) -> Sequence[Array]:

@@ -6,6 +6,7 @@ import abc
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, Self
 
@@ -17,7 +18,7 @@ from cubelet.ir.nodes import Function
 from cubelet.ir.printer import to_text
 from cubelet.lang import dtypes
 from cubelet.targets import cache
-from cubelet.targets.target import Artifact, Target
+from cubelet.targets.target import Artifact, Staged, Target
 
 # The devices of the `with` blocks that are open, innermost last.
 selected: contextvars.ContextVar[tuple[Device, ...]] = contextvars.ContextVar("devices", default=())
@@ -76,6 +77,8 @@ class Device(abc.ABC):
         self.plane_dim = target.capabilities.plane_dim
         self.max_cube_dim = target.capabilities.max_cube_dim
         self.max_shared_bytes = target.capabilities.shared_bytes
+        # The driver keeps this much of that for a kernel whose matrices belong to a whole cube.
+        self._reserved_shared_bytes = target.capabilities.matrices.reserved_bytes
         # Whether a plane is the lanes of one SIMD register.
         self.is_simd = target.capabilities.matrices.simd
         # How many cubes it takes to give every part of the device one. Some drivers do not say.
@@ -135,6 +138,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def _program(self, function: Function) -> Program:
         """The kernel, ready to launch."""
+
+    def _begin_program(self, function: Function, threads: Executor) -> Callable[[], Program]:
+        """What gives `_program`'s result. Part of the work may go on meanwhile, in a thread."""
+        return functools.partial(self._program, function)
 
     def _write_launch(self, script: Script, program: Program, launch: ScriptedLaunch) -> None:
         """End a generated launcher. With one queue, a launch need not say what it uses."""
@@ -209,11 +216,22 @@ class CompilingDevice(Device):
     """A device that runs its target's code, which is cached in memory and on disk."""
 
     def _program(self, function: Function) -> Program:
+        return _cached(self, _Code(self._key(function), lambda: self._target.compile(function)))
+
+    def _begin_program(self, function: Function, threads: Executor) -> Callable[[], Program]:
+        target, key = self._target, self._key(function)
+        if not isinstance(target, Staged) or cache.has(key):
+            return super()._begin_program(function, threads)
+        with host.back_end_lock:
+            rest = target.begin(function)
+        return functools.partial(_cached, self, _Code(key, threads.submit(rest).result))
+
+    def _key(self, function: Function) -> str:
         parts = [to_text(function), self._target.key]
         if self._target.capabilities.keeps_lines:
             spans = (op.span and op.span.visible()[0] for op in function.body.walk())
             parts += [f"{span.file!r} {span.line}" if span else "" for span in spans]
-        return _cached(self, _Code(cache.key(*parts), function))
+        return cache.key(*parts)
 
     @abc.abstractmethod
     def _load(self, artifact: Artifact) -> Program: ...
@@ -222,10 +240,10 @@ class CompilingDevice(Device):
 @dataclass(frozen=True)
 class _Code:
     key: str
-    function: Function = field(compare=False)
+    make: Callable[[], Artifact] = field(compare=False)
 
 
 @functools.lru_cache(maxsize=128)
 def _cached(device: CompilingDevice, code: _Code) -> Program:
     with host.back_end_lock:
-        return device._load(cache.fetch(code.key, lambda: device._target.compile(code.function)))
+        return device._load(cache.fetch(code.key, code.make))

@@ -23,7 +23,7 @@ from cubelet.lang.trace import Dynamic, active_trace
 from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._results import require_tensor
-from cubelet.ops._tapes import Repeat, Tape
+from cubelet.ops._tapes import Repeat, Tape, can_repeat
 from cubelet.runtime import observers
 from cubelet.runtime.launcher import default_state
 from cubelet.runtime.tensors import is_cupy
@@ -107,7 +107,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Dynamic:
-        if observers.active or active_trace():
+        if active_trace() or (observers.active and not can_repeat()):
             return function(*arguments, **keywords)
         outline = _Outline()
         try:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cubelet.devices.tensor import DeviceTensor
 from cubelet.errors import LaunchError
+from cubelet.host import HUGE_BYTES, prefer_huge_pages
 from cubelet.lang.annotations import Tensor
 from cubelet.lang.dtypes import DType, e2m1x2
 from cubelet.lang.trace import Dynamic
@@ -18,7 +19,7 @@ from cubelet.lang.values.runtime import describe
 from cubelet.runtime import observers
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.staging import host_view
-from cubelet.runtime.tensors import TensorArgument, as_tensor
+from cubelet.runtime.tensors import TensorArgument, address_of, as_tensor
 
 
 def require_tensor(value: Dynamic, name: str) -> TensorArgument:
@@ -66,7 +67,10 @@ def _allocate(x: Dynamic, shape: tuple[int, ...], dtype: DType) -> Dynamic:
         return x._new(x.device, dtype, shape)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        return x.new_empty(shape, dtype=torch_type(dtype))
+        made = x.new_empty(shape, dtype=torch_type(dtype))
+        if made.is_cpu and made.nbytes >= HUGE_BYTES and type(made) is torch.Tensor:
+            prefer_huge_pages(address_of(made), made.nbytes)
+        return made
     device = require_tensor(x, "x").device
     if device is None:
         return np.empty(shape, dtype.dtype)

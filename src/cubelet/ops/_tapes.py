@@ -25,7 +25,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.structs import fields, rebuild
 from cubelet.ops._arenas import Lease, arrange
 from cubelet.ops._results import empty_like, require_tensor
-from cubelet.runtime import observers
+from cubelet.runtime import observers, supervision
 from cubelet.runtime.execution import Execution
 from cubelet.runtime.tensors import address_of, as_tensor, is_torch, write_marker
 
@@ -56,6 +56,7 @@ class _Hole(NamedTuple):
     """The value at this position is `distance` bytes from the address of a slot."""
 
     position: int
+    leaf: int
     slot: _Slot
     distance: int
 
@@ -65,8 +66,24 @@ class _Launch(NamedTuple):
     pack: Callable[..., bytes]
     values: list[float]
     holes: list[_Hole]
-    # The position of a value, and which of the call's numbers it is.
-    numbers: list[tuple[int, int]]
+    # The position of a value, its leaf, and which of the call's numbers it is.
+    numbers: list[tuple[int, int, int]]
+    # With no owner for its tensors.
+    execution: Execution
+
+    def observed(
+        self,
+        places: Mapping[_Slot, tuple[int, int]],
+        tensors: Sequence[Dynamic],
+        addresses: Sequence[int],
+        numbers: Sequence[float],
+    ) -> None:
+        """Make it in the slower way that a graph or a profile can see."""
+        news: dict[int, Dynamic] = {leaf: numbers[key] for _, leaf, key in self.numbers}
+        for _, leaf, slot, distance in self.holes:
+            (k, offset), old = places[slot], self.execution.arguments.leaves[leaf]
+            news[leaf] = old.moved(tensors[k], addresses[k] + offset + distance)
+        self.execution.with_leaves(news).start()
 
 
 class Tape:
@@ -117,14 +134,20 @@ class Tape:
                 root = slot.root or slot
                 root.launches.append(len(self._launches))
                 root.written |= leaf in special.written
-                if 0 not in leaves[leaf].shape:
-                    holes.append(_Hole(position, root, leaves[leaf].address - root.address))
+                # An empty tensor may have any address.
+                distance = 0 if 0 in leaves[leaf].shape else leaves[leaf].address - root.address
+                holes.append(_Hole(position, leaf, root, distance))
             elif (leaf := special.numbers.get(param)) is not None:
                 key = self._numbers.get(id(execution.arguments.numbers[leaf]))
-                numbers += [] if key is None else [(position, key)]
+                numbers += [] if key is None else [(position, leaf, key)]
         extents, values = execution.arguments.extents, special.values(execution.arguments)
         dispatch = Dispatch(execution.program, extents, execution.count, special.faults)
-        self._launches.append(_Launch(dispatch, special.packer.pack, values, holes, numbers))
+        bare = {k: leaves[k].moved(None, leaves[k].address) for k in special.memories.values()}
+        self._launches.append(
+            _Launch(
+                dispatch, special.packer.pack, values, holes, numbers, execution.with_leaves(bare)
+            )
+        )
         self._devices.add(execution.device)
 
     def finish(self, result: Dynamic) -> Repeat | None:
@@ -156,7 +179,8 @@ class Tape:
         used = [k for k, s in enumerate(real) if s.parent is None or s not in of_torch]
         reads, writes = ([k for k in used if real[k].written is flag] for flag in (False, True))
         reads = [k for k in reads if real[k].root is None]
-        launch = _launcher(run, self._launches, places, reads, writes)
+        launches = self._launches
+        launch = _launcher(run, launches, places, reads, writes)
 
         def again(
             tensors: list[Dynamic], addresses: list[int], numbers: Sequence[float]
@@ -164,6 +188,10 @@ class Tape:
             for make, parent, rest in makes:
                 tensors.append(made := make(tensors[parent], *rest))
                 addresses.append(address_of(made))
+            if observers.active:
+                for each in launches:
+                    each.observed(places, tensors, addresses, numbers)
+                return returned(tensors)
             if marked:
                 write_marker()([tensors[k] for k in marked])
             launch(tensors, addresses, numbers)
@@ -202,6 +230,12 @@ class Tape:
         return build
 
 
+def can_repeat() -> bool:
+    """Whether whatever observes this thread's launches would be content with a repeat's."""
+    checkers = observers.tape, observers.rehearsal, supervision.current
+    return not observers.active or all(each.get() is None for each in checkers)
+
+
 def _launcher(
     run: Chain,
     launches: Sequence[_Launch],
@@ -217,10 +251,10 @@ def _launcher(
         texts = [
             str(v) if type(v) is int else f"values{n}[{k}]" for k, v in enumerate(launch.values)
         ]
-        for position, slot, distance in launch.holes:
+        for position, _, slot, distance in launch.holes:
             owner, offset = places[slot]
             texts[position] = f"addresses[{owner}] + {offset + distance}"
-        for position, key in launch.numbers:
+        for position, _, key in launch.numbers:
             texts[position] = f"numbers[{key}]"
         packed.append(f"pack{n}{tuple_text(texts)}")
     uses = tuple_text(tuple_text(f"tensors[{k}]" for k in side) for side in (reads, writes))

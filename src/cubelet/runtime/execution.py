@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
@@ -32,6 +32,11 @@ class Execution:
         homes = [tensor.device for tensor in self.arguments.tensors]
         resident = self.device._memory is None or (bool(homes) and None not in homes)
         return self.special.log is None and resident
+
+    def with_leaves(self, news: Mapping[int, Dynamic]) -> Execution:
+        """The same launch for other tensors and numbers, which must suit its program."""
+        arguments = self.arguments.with_leaves(news)
+        return Execution(self.device, self.special, self.program, arguments, self.count)
 
     def written_of_torch(self) -> list[object]:
         owners = (self.arguments.leaves[leaf].owner for leaf in self.special.written)

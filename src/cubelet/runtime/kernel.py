@@ -313,6 +313,10 @@ class Launch:
         supervision.require_permitted(kernel._function.__name__, arguments, special.written)
         special.require_writable(arguments)
         met = special.conditions_met(special.values(arguments))
+        if (rehearsal := observers.rehearsal.get()) is not None:
+            with _compilation():
+                rehearsal.compile(special, met, device)
+            return
         if (program := special.known_program(met)) is None:
             with _compilation():
                 program = special.program(met, device)

@@ -56,6 +56,8 @@ watchers: contextvars.ContextVar[tuple[Callable[[Execution], None], ...]] = cont
 )
 # What records a call of the library. It is told of each launch, and spoilt by a read.
 tape: contextvars.ContextVar[Dynamic] = contextvars.ContextVar("tape", default=None)
+# What takes the thread's launches only to compile them.
+rehearsal: contextvars.ContextVar[Dynamic] = contextvars.ContextVar("rehearsal", default=None)
 
 
 def refuse_reading() -> None:

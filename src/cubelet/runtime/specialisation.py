@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING
@@ -287,6 +288,13 @@ class Specialisation:
         if version not in self._programs:
             self._programs[version] = device._program(self.proofs.discharge(version))
         return self._programs[version]
+
+    def begin_program(self, met: int, device: Device, threads: Executor) -> Callable[[], None]:
+        """Start to compile. After a call of the result, the program is known."""
+        if (version := self._version(met)) in self._programs:
+            return lambda: None
+        finish = device._begin_program(self.proofs.discharge(version), threads)
+        return lambda: self._programs.update({version: finish()})
 
 
 def _written(function: Function) -> set[Value]:

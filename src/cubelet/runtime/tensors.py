@@ -43,6 +43,10 @@ class TensorArgument:
     device: Device | None
     read_only: str | None
 
+    def moved(self, owner: object, address: int) -> TensorArgument:
+        layout = self.dtype, self.shape, self.strides
+        return TensorArgument(owner, *layout, address, self.device, self.read_only)
+
     def bounds(self) -> tuple[int, int]:
         """The address of its first byte, and of the one after its last."""
         if 0 in self.shape:

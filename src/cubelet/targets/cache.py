@@ -58,10 +58,17 @@ def directory() -> Path:
     return Path(os.environ.get("CUBELET_CACHE_DIR") or platformdirs.user_cache_dir("cubelet"))
 
 
+def _path(key: str) -> Path:
+    return directory() / key[0] / f"{key}.kernel"
+
+
+def has(key: str) -> bool:
+    return os.path.exists(_path(key))
+
+
 def fetch(key: str, make: Callable[[], Artifact]) -> Artifact:
     """The stored artifact, or else the one that `make` gives, which is then stored."""
-    path = directory() / key[0] / f"{key}.kernel"
-    artifact = _read(path)
+    artifact = _read(path := _path(key))
     if artifact is None:
         artifact = make()
         with contextlib.suppress(OSError):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from cubelet.ir import types
 from cubelet.ir.nodes import Function, Param
@@ -45,6 +45,14 @@ class Target(Protocol):
 
     def code(self, function: Function) -> str | bytes:
         """What `compile` makes, in the form that people and other tools read."""
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A target whose native compiler can run in several threads at once."""
+
+    def begin(self, function: Function) -> Callable[[], Artifact]:
+        """Does Python's share of `compile`, and gives the rest."""
 
 
 class ArgumentLayout:

@@ -54,6 +54,10 @@ class Home(abc.ABC):
     def allocate(self, device: Device, dtype: DType, size: int) -> Dynamic:
         return _empty(size, torch_type(dtype), self._place(device))
 
+    def could_have_made(self, x: Dynamic, device: Device) -> bool:
+        """Whether what `allocate` gives for a device is of this one's kind."""
+        return isinstance(x, torch.Tensor) and self.device(x.device) is device
+
     def _place(self, device: Device) -> str:
         return "cpu" if device is self.host else device.name if ":" in device.name else "cuda:0"
 
@@ -121,6 +125,9 @@ class Remote(Home):
 
     def allocate(self, device: Device, dtype: DType, size: int) -> Dynamic:
         return (vector if device is self.host else super().allocate)(device, dtype, size)
+
+    def could_have_made(self, x: Dynamic, device: Device) -> bool:
+        return isinstance(x, Buffer) if device is self.host else super().could_have_made(x, device)
 
     def misalignment(self, tensor: torch.Tensor, unit: int) -> int:
         return 0 if tensor.is_cpu else tensor.data_ptr() % unit

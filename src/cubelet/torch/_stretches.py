@@ -29,6 +29,7 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import stretch
 from cubelet.torch._homes import Home, room_of
+from cubelet.torch._legs import Journey
 from cubelet.torch._lowering import LOWERINGS
 from cubelet.torch._lowering.registry import Unsupported
 from cubelet.torch._sizes import Sizes
@@ -58,8 +59,7 @@ class Stretch(NamedTuple):
     stop: int
     refusal: str | None
     sizes: Sizes
-    program: Program
-    numbers: Sequence[float]
+    journey: Journey
     slots: int
     inputs: list[tuple[int, Node]]
     constants: dict[int, Dynamic]
@@ -79,9 +79,8 @@ class Stretch(NamedTuple):
             tensors[slot], addresses[slot] = buffer, buffer._address
         for node in self.dropped:
             del values[node]
-        if self.program.steps:
-            with home.host:
-                self.program.run(tensors, addresses, self.numbers, home.allocate)
+        with home.host:
+            self.journey.run(tensors, addresses, home)
 
         def finished(value: Dynamic) -> Dynamic:
             if type(value) is not _View:
@@ -267,8 +266,7 @@ class _Tracer:
             stop,
             refusal,
             self.sizes,
-            Program(entries, kept),
-            self.trace.numbers,
+            Journey(Program(entries, kept), self.trace.numbers),
             len(entries),
             self.inputs,
             {slot: buffer for buffer, slot in self.trace.inputs.items()},

@@ -1,6 +1,7 @@
 """A group's arithmetic as a compile-time value, which kernels evaluate term by term.
 
-It has no sizes and no scalars, so those never cause a compilation.
+It has no sizes and no scalars, so those never cause a compilation. What is done for each term of
+each element is intrinsic, since the front end would take several times as long to interpret it.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from dataclasses import dataclass
 
 from cubelet.lang.dtypes import DType, f32, f64
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, current, intrinsic
+from cubelet.lang.values.casts import cast
 from cubelet.ops._reduction.reducers import Reducer
-from cubelet.ops._transposing import converted
 from cubelet.std.floats import unfused
 
 
@@ -39,10 +40,10 @@ class Term:
     reducer: Reducer | None = None
     costly: bool = False
 
-    @func
+    @intrinsic
     def rounded(self, value: Dynamic) -> Dynamic:
         """As if it had been stored, so that fusing changes no bit of an element-wise result."""
-        value = converted(value, self.dtype)
+        value = _converted(value, self.dtype)
         return unfused(value) if self.dtype is f32 or self.dtype is f64 else value
 
 
@@ -70,15 +71,16 @@ class Formula:
                 found.update(self.terms[k].operands)
         return tuple(sorted(found - stops))
 
-    @func
+    @intrinsic
     def computed(self, values: Sequence[Dynamic], order: Sequence[int]) -> tuple[Dynamic, ...]:
         """The value of each term, or None, with these maps filled in."""
-        found = list(values)
+        found, inline = list(values), current().inline
         for k in order:
             term = self.terms[k]
             pairs = zip(term.operands, term.casts, strict=True)
-            operands = [converted(found[j], dtype) for j, dtype in pairs]
-            found[k] = term.rounded(term.function(*operands) if term.function else operands[0])
+            operands = [_converted(found[j], dtype) for j, dtype in pairs]
+            value = inline(term.function, *operands) if term.function else operands[0]
+            found[k] = term.rounded(value)
         return tuple(found)
 
     @func
@@ -93,7 +95,11 @@ class Formula:
 formula = functools.lru_cache(maxsize=1 << 12)(Formula)
 
 
-@func
+def _converted(value: Dynamic, dtype: DType) -> Dynamic:
+    return value if value.dtype is dtype else cast(value, dtype)
+
+
+@intrinsic
 def placed(
     values: Sequence[Dynamic], terms: Sequence[int], news: Sequence[Dynamic]
 ) -> tuple[Dynamic, ...]:

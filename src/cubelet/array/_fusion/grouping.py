@@ -25,6 +25,9 @@ _MOST_TENSORS, _MOST_BOUND_TENSORS = 24, 7
 _REPEATS, _LARGE_DOMAIN = 16, 1 << 18
 # Beside its own, the types that a product can store. It takes no bools, and widens for 64 bits.
 _EPILOGUE_TYPES = f16, bf16, f32
+# Hopper's tensor cores idle during an epilogue, which is repeated in the code for each of a unit's
+# sums. A heavier one than this takes less time, and far less to compile, as a kernel of its own.
+_MOST_TENSOR_CORE_WEIGHT, _FEW_ROWS = 10, 64
 
 
 class Access(NamedTuple):
@@ -247,6 +250,8 @@ class _Grouper:
                 return False
             if self.entries[group.root][0].dtype not in (node.dtype, *_EPILOGUE_TYPES):
                 return False
+            if group.weight > _MOST_TENSOR_CORE_WEIGHT and self._has_large_tiles(node, operands):
+                return False
             if len(place.steps) < len(group.domain) or not place.covers(node.size, group.domain):
                 return False
             places = [each.place for each in (*group.reads, *group.stored) if each.place]
@@ -261,6 +266,10 @@ class _Grouper:
         group.reads.discard(access)
         self._require(group, operands)
         return True
+
+    def _has_large_tiles(self, node: Product, factors: Sequence[int]) -> bool:
+        scope = node.device.matrix_scope(self.entries[factors[0]][0].dtype)
+        return scope == "group" and min(node.shape[-2:], default=0) >= _FEW_ROWS
 
 
 def _weight(node: Map | Reduce) -> int:

@@ -18,7 +18,7 @@ from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._operands import operand
-from cubelet.ops._tapes import Repeat, Tape
+from cubelet.ops._tapes import Repeat, Tape, can_repeat
 from cubelet.runtime import observers
 from cubelet.runtime.tensors import address_of
 
@@ -64,7 +64,7 @@ class Step:
 
     def launch(self, values: list[Dynamic], addresses: list[int], numbers: Sequence[float]) -> None:
         tensors = [*self._own(values)]
-        if self._again is not None and not observers.active:
+        if self._again is not None and (not observers.active or can_repeat()):
             self._again(tensors, [*self._own(addresses)], numbers)
         elif not self._idle:
             self._plan(tensors, numbers)
@@ -74,9 +74,7 @@ class Step:
         operands = {k: operand(x, "an array") for k, x in zip(self.slots, tensors, strict=True)}
         typed = {k: dtype.dtype.type(numbers[k]) for k, dtype in work.numbers.items()}
         # A recording knows tensors by identity, so it could not tell two operands that are one.
-        usual = not observers.active and len(set(map(id, tensors[: len(work.reads)]))) == len(
-            work.reads
-        )
+        usual = can_repeat() and len(set(map(id, tensors[: len(work.reads)]))) == len(work.reads)
         self._runs += usual
         if self._runs != 2 or not usual:
             return work.launch(operands, typed)
@@ -108,17 +106,3 @@ class Program:
                 made.append(_Made(slot, next(alike, None), node.device, node.dtype, node.size))
                 spare.discard(made[-1].donor)
             self.steps.append(Step(work, made, frees))
-
-    def run(
-        self,
-        values: list[Dynamic],
-        addresses: list[int],
-        numbers: Sequence[float],
-        allocate: Allocate,
-    ) -> None:
-        """`values` has each input's tensor in its slot, and ends with the results in theirs."""
-        for step in self.steps:
-            step.prepare(values, addresses, allocate)
-            step.launch(values, addresses, numbers)
-            for slot in step.frees:
-                values[slot] = None

@@ -92,7 +92,7 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         own = 1 if queries <= 16 else (2 if lanes == 8 else 4) * 4 // max(dtype.itemsize, 4)
         return Plan(Schedule.UNITS, own * lanes, 64, *heads(SIDE), 1)
     planes, keys = 4 if lanes >= 32 else 1, 32
-    padded = heads(STRIP)
+    padded, room = heads(STRIP), device.max_shared_bytes - device._reserved_shared_bytes
 
     def needed() -> int:
         """Queries, keys, values and weights, each with its padding; and a block of sums a plane."""
@@ -100,10 +100,10 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         lines = [(rows, padded[0]), (keys, padded[0]), (keys, padded[1]), (max(rows, keys), keys)]
         return sum(n * (length * dtype.itemsize + 16) for n, length in lines) + 1024 * planes
 
-    while needed() > device.max_shared_bytes and (planes, keys) != (1, STRIP):
+    while needed() > room and (planes, keys) != (1, STRIP):
         halve = planes * STRIP >= keys and planes > 1
         planes, keys = (planes // 2, keys) if halve else (planes, STRIP)
-    if needed() > device.max_shared_bytes:
+    if needed() > room:
         return _choose(1, depth, width, dtype, device)
     return Plan(Schedule.ONLINE, planes * STRIP, keys, *padded, planes, 1)
 

@@ -19,6 +19,8 @@ from cubelet.std.matrices.stores import RING_BYTES
 _SPARE_BYTES = 1 << 10
 # A part of the depth is worth a task of its own from this many steps.
 _FEWEST_STEPS = 8
+# A thin step is one wait for memory on a GPU, so its parts are shorter, up to this many.
+_FEWEST_THIN_STEPS, _MANY_PARTS = 2, 16
 _MOST_THIN_ROWS = 4
 # The rows of the tallest blocked tile.
 _TALLEST = 384
@@ -122,7 +124,10 @@ def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
     # It takes several thin cubes to keep enough loads in flight.
     wanted = processors(device) * (4 if thin and not device.is_simd else 1)
     steps = -(-problem.depth // (plan.depth * (plan.planes if thin else 1)))
-    parts = max(min(wanted // problem.tiles(plan), steps // _FEWEST_STEPS), 1)
+    most = steps // _FEWEST_STEPS
+    if plan.schedule is Schedule.THIN and not device.is_simd and most > 1:
+        most = max(most, min(steps // _FEWEST_THIN_STEPS, _MANY_PARTS))
+    parts = max(min(wanted // problem.tiles(plan), most), 1)
     return interned(dataclasses.replace(plan, splits=parts > 1)), parts
 
 

@@ -1,34 +1,39 @@
 """Stores a matrix by way of the copy engine, so that its planes need not wait for memory.
 
-Each plane passes its strips, a panel at a time, through a ring of small tiles of its own.
+Each plane passes its strips, a panel at a time, through a ring of small tiles of its own. Where
+the engine cannot take them on from there, as at an edge or to rows of odd length, the lanes do.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 
-from cubelet.ir.nodes import Value
+from cubelet.ir.nodes import TRUE, Value
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import DRAIN, STORE_TILE, SWIZZLE_BYTES
 from cubelet.lang.trace import current
 from cubelet.lang.values.arithmetic import both
 from cubelet.lang.values.tensors import require_writable
 from cubelet.std.matrices import copies
-from cubelet.std.matrices.groups import barrier, own_group, plane_in
+from cubelet.std.matrices.groups import barrier, lane, own_group, plane_in
 from cubelet.std.matrices.holding import Holding, Parts
 from cubelet.std.matrices.indices import Index, sharing
 from cubelet.std.matrices.spread import Spread
-from cubelet.std.matrices.tiles import allocate
+from cubelet.std.matrices.tiles import SharedTile, allocate
 from cubelet.std.matrices.windows import Placing, Window
 
 RING_BYTES = 4 << 10
+_STORES_IN_FLIGHT = 8
 
 
 def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) -> None:
     axes, size = copies.wide_axes(window, holding.shape), holding.dtype.itemsize
     in_order = list(place.order) == sorted(place.order)
     if not (current().hardware.tile_copies and isinstance(holding, Spread) and axes and in_order):
+        return holding.store(parts, window, place)
+    if holding.turned or window.strides[axes[1]] != Index(1):
         return holding.store(parts, window, place)
     panel, planes = math.gcd(holding.width, SWIZZLE_BYTES // size), own_group()
     pieces = [
@@ -45,35 +50,54 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
         offsets, sizes = list(window.offsets), list(window.sizes)
         for axis, start, length in zip(axes, (top, Index(left)), piece.shape, strict=True):
             offsets[axis], sizes[axis] = offsets[axis] + start, Index(length)
-        return dataclasses.replace(window, offsets=tuple(offsets), sizes=tuple(sizes), boundary=0)
+        return dataclasses.replace(window, offsets=tuple(offsets), sizes=tuple(sizes))
 
-    def send() -> None:
-        assert order is not None
+    def through_ring(send: Callable[[SharedTile, Window], None], pending: int | None) -> None:
+        """`pending` of the engine's stores may be under way when a tile is filled."""
         for k, (top, left) in enumerate(pieces):
             tile = tiles._at(plane_in(planes) * slots + k % slots)
             own = rows[top // holding.planes // holding.down :][: STRIP // holding.down]
             values = [v for row in own for v in row[left // holding.across :][: piece.per_row]]
-            current().builder.emit(DRAIN, [], (), slots - 1)
+            if pending is not None:
+                current().builder.emit(DRAIN, [], (), pending)
             barrier(None)
             piece.write(piece.pack(values), tile)
             barrier(None)
-            target = part_of_window(holding.plane() * STRIP + top, left)
-            operands, how = copies.engine_operands(target, tile, order)
-            current().builder.emit(STORE_TILE, operands, (), how)
+            send(tile, part_of_window(holding.plane() * STRIP + top, left))
+
+    def to_engine(tile: SharedTile, target: Window) -> None:
+        assert order is not None
+        operands, how = copies.engine_operands(target, tile, order)
+        current().builder.emit(STORE_TILE, operands, (), how)
 
     def by_engine() -> list[Value]:
-        holding.once(send)
+        holding.once(lambda: through_ring(to_engine, slots - 1))
         return []
 
-    def by_units() -> list[Value]:
-        holding.store(parts, window, place)
+    def by_lanes() -> list[Value]:
+        holding.once(lambda: through_ring(_store_rows, None if order is None else 0))
         return []
 
     with sharing():
-        order = copies.engine_axes(part_of_window(Index(), 0), tiles._first)
-        if order is None or holding.turned:
-            by_units()
+        first = dataclasses.replace(part_of_window(Index(), 0), boundary=0)
+        if (order := copies.engine_axes(first, tiles._first)) is None:
+            by_lanes()
         else:
             require_writable(window.view)
             usable = both(window.fits(), copies.starts_on_a_chunk(window, order[0]))
-            current().builder.branch(usable, by_engine, by_units)
+            current().builder.branch(usable, by_engine, by_lanes)
+
+
+def _store_rows(tile: SharedTile, target: Window) -> None:
+    """Neighbouring lanes write neighbouring elements, where in a matrix they hold eight rows."""
+    lanes, (rows, length) = current().grid.plane_dim, tile.shape
+    place, total = target.as_matrix(tile.shape, target.axis_order(None)), rows * length
+    each = math.gcd(total, _STORES_IN_FLIGHT * lanes)
+
+    def several(first: Value) -> list[Value]:
+        numbers = [Index(0, first, each) + lane() + k for k in range(0, each, lanes)]
+        spots = [(n // length, n % length) for n in numbers]
+        target.store([place.of(*spot) for spot in spots], [tile._read(*spot) for spot in spots])
+        return [TRUE]
+
+    current().builder.count([Index(n).value for n in (0, total, each)], [], several)

@@ -13,7 +13,7 @@ from cubelet.ir import ops, types
 from cubelet.ir.nodes import Function, Op, Operation, Value, integer
 from cubelet.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, Type
 from cubelet.targets.clike.printer import Spelling
-from cubelet.targets.cuda.values import INLINE, Values, held, reinterpret
+from cubelet.targets.cuda.values import INLINE, Values, held, made_from, reinterpret, shifted_by_16
 
 # By the first operand's type.
 _FUNCTIONS: dict[Operation, dict[Type, str]] = {
@@ -44,6 +44,12 @@ _OPAQUE = f"""\
     u32 r;
     asm("mov.b32 %0, %1;" : "=r"(r) : "r"(a));
     return r;
+}}"""
+_ROUND_TO_BF16 = f"""\
+{INLINE} f32 round_to_bf16(f32 a) {{
+    u32 r;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(r) : "f"(a));
+    return __uint_as_float(r);
 }}"""
 _REGISTERS = {F32: "f", F16: "h", BF16: "h"}
 
@@ -90,6 +96,17 @@ def _cast(values: Values, packed: Collection[Value], op: Op, a: str) -> str:
         return f"{target}({a})"
     values.require(_OPAQUE)
     return f"{target}({'i32' if source.is_signed else 'u32'}(opaque({a})))"
+
+
+def _bitcast(values: Values, op: Op, a: str) -> str:
+    """Rounding by way of bf16 is one quick instruction, where one conversion alone is slow."""
+    source, target = op.operands[0].type, op.result.type
+    half = made_from(made_from(shifted_by_16(op.operands[0], ops.SHL), ops.CAST), ops.BITCAST)
+    wide = made_from(half, ops.NARROW)
+    if half and wide and (wide.type, half.type, target) == (F32, BF16, F32):
+        values.require(_ROUND_TO_BF16)
+        return f"round_to_bf16({values[wide]})"
+    return reinterpret(a, source, target)
 
 
 def _negate(op: Op, a: str) -> str:
@@ -141,7 +158,6 @@ _OTHERS: dict[Operation, str | Callable[..., str]] = {
     ops.SELECT: "{0} ? {1} : {2}",
     ops.TO_INTEGER: _truncate,
     ops.TO_INTEGER_UNCHECKED: _truncate,
-    ops.BITCAST: lambda op, a: reinterpret(a, op.operands[0].type, op.result.type),
 }
 
 
@@ -158,4 +174,5 @@ def _only_packed(function: Function) -> set[Value]:
 def spellings(values: Values, function: Function) -> dict[Operation, Spelling]:
     instruction = functools.partial(_instruction, values)
     cast = functools.partial(_cast, values, _only_packed(function))
-    return {**_OTHERS, ops.CAST: cast, **{kind: instruction for kind, _ in _INSTRUCTIONS}}
+    casts = {ops.CAST: cast, ops.BITCAST: functools.partial(_bitcast, values)}
+    return {**_OTHERS, **casts, **{kind: instruction for kind, _ in _INSTRUCTIONS}}

@@ -9,11 +9,11 @@ import hashlib
 from collections.abc import Sequence
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Const, Op, Operation, Value, const, integer
+from cubelet.ir.nodes import Const, Op, Operation, Value, const
 from cubelet.ir.products import DEPTH_BYTES, GROUP_PRODUCT, PLANE_PRODUCT, GroupProduct, Source
 from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, U16, U32, Type
 from cubelet.targets.clike.printer import Spelling
-from cubelet.targets.cuda.values import INLINE, Values
+from cubelet.targets.cuda.values import INLINE, Values, made_from, shifted_by_16
 
 _NAMES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
 _SUMS = {F32: ("f32", "f"), I32: ("s32", "r")}
@@ -26,28 +26,18 @@ def _places(numbers: Sequence[int]) -> str:
     return "{" + ", ".join(f"%{k}" for k in numbers) + "}"
 
 
-def _source(value: Value | None, kind: Operation) -> Value | None:
-    """The first operand of the operation that made the value, if that is of this kind."""
-    return operands[0] if value is not None and (operands := value.made_by(kind)) else None
-
-
-def _shifted_by_16(value: Value | None, kind: Operation) -> Value | None:
-    operands = None if value is None else value.made_by(kind)
-    return operands[0] if operands and integer(operands[1]) == 16 else None
-
-
 def _half_plus_constant(item: Value) -> tuple[Value, int] | None:
     """If a 16-bit float is the low half of a word plus a constant: the word, and those bits."""
-    wide = _source(item, ops.NARROW)
+    wide = made_from(item, ops.NARROW)
     for kind, sign in (ops.ADD, 1), (ops.SUB, -1):
         if wide is None or not (terms := wide.made_by(kind)) or not isinstance(terms[1], Const):
             continue
         if item.type is BF16:
-            half = _source(_shifted_by_16(_source(terms[0], ops.BITCAST), ops.SHL), ops.CAST)
+            half = made_from(shifted_by_16(made_from(terms[0], ops.BITCAST), ops.SHL), ops.CAST)
         else:
-            narrow = _source(terms[0], ops.EXTEND)
-            half = _source(narrow, ops.BITCAST) if narrow and narrow.type is F16 else None
-        word, number = _source(half, ops.CAST), sign * float(terms[1].number)
+            narrow = made_from(terms[0], ops.EXTEND)
+            half = made_from(narrow, ops.BITCAST) if narrow and narrow.type is F16 else None
+        word, number = made_from(half, ops.CAST), sign * float(terms[1].number)
         if half and word and (half.type, word.type) == (U16, U32):
             constant = const(item.type, number)
             return (word, constant.bits) if constant.number == number else None
@@ -57,7 +47,7 @@ def _half_plus_constant(item: Value) -> tuple[Value, int] | None:
 def _halves_plus_constants(low: Value, high: Value) -> tuple[Value, int] | None:
     """One instruction adds to both halves of a word. A sum by way of f32 rounds the same."""
     first, second = _half_plus_constant(low), _half_plus_constant(high)
-    if first and second and _shifted_by_16(second[0], ops.SHR) is first[0]:
+    if first and second and shifted_by_16(second[0], ops.SHR) is first[0]:
         return first[0], first[1] | second[1] << 16
     return None
 

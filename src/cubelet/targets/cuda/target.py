@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cubelet.errors import DeviceError
@@ -36,6 +37,9 @@ class CudaTarget:
         return self._lower(function)[0].write()
 
     def compile(self, function: Function) -> Artifact:
+        return self.begin(function)()
+
+    def begin(self, function: Function) -> Callable[[], Artifact]:
         """The code is the entry point's name, its tensor maps and the cubin, with zeros between.
 
         The facts are any `Tiling`'s fields, `threads`, `shared_bytes`, `argument_bytes`, and the
@@ -43,13 +47,18 @@ class CudaTarget:
         """
         writer, facts = self._lower(function)
         source, architecture = writer.write(), self.profile.architecture
-        cubin = nvrtc.to_cubin(source, architecture, fast_math=function.fast_math)
         facts["threads"] = writer.function.grid.units
         facts["shared_bytes"] = writer.memory.shared_bytes
         facts["argument_bytes"] = writer.argument_bytes
         facts["registers"] = registers_at_start(writer.function) * bool(writer.values.openings)
-        parts = writer.entry.encode(), tensor_maps.to_bytes(list(writer.tiles.maps)), cubin
-        return Artifact(b"\0".join(parts), facts, writer.memory.tables)
+        head = writer.entry.encode(), tensor_maps.to_bytes(list(writer.tiles.maps))
+        tables, fast_math = writer.memory.tables, function.fast_math
+
+        def finish() -> Artifact:
+            cubin = nvrtc.to_cubin(source, architecture, fast_math=fast_math)
+            return Artifact(b"\0".join((*head, cubin)), facts, tables)
+
+        return finish
 
     def _lower(self, function: Function) -> tuple[KernelWriter, dict[str, int]]:
         function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)

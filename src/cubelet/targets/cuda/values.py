@@ -9,7 +9,7 @@ import math
 import re
 
 from cubelet.ir import types
-from cubelet.ir.nodes import Const, Op, Undefined
+from cubelet.ir.nodes import Const, Op, Operation, Undefined, Value, integer
 from cubelet.ir.types import BOOL, F32, F64, I32, I64, U32, U64, Type
 from cubelet.targets.clike.printer import Printer
 
@@ -33,6 +33,16 @@ def reinterpret(text: str, source: Type, target: Type) -> str:
     if source.is_float or target.is_float:
         return f"__builtin_bit_cast({target}, {text})"
     return f"{target}({text})"
+
+
+def made_from(value: Value | None, kind: Operation) -> Value | None:
+    """The first operand of the operation that made the value, if that is of this kind."""
+    return operands[0] if value is not None and (operands := value.made_by(kind)) else None
+
+
+def shifted_by_16(value: Value | None, kind: Operation) -> Value | None:
+    operands = None if value is None else value.made_by(kind)
+    return operands[0] if operands and integer(operands[1]) == 16 else None
 
 
 def _quoted(path: str) -> str:
