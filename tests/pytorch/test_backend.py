@@ -71,15 +71,15 @@ def test_neighbouring_operators_share_kernels():
 @torch.no_grad()
 def test_later_calls_repeat_whole_legs_on_new_inputs(here, monkeypatch, held_bytes):
     def function(a, b):
-        first = (a @ b).softmax(-1)
+        first = (a @ b).relu()
         return first.T, (first @ b).cumsum(0) + a, torch.arange(5) * 2
 
     monkeypatch.setattr(_legs, "_MOST_HELD_BYTES", held_bytes)
-    fused, pairs = compiled(function, **here), [torch.randn(2, 20, 20).unbind() for _ in range(5)]
+    fused, pairs = compiled(function, **here), torch.randint(-4, 5, (5, 2, 20, 20)).float()
     found = [fused(a.clone(), b.clone()) for a, b in pairs[:3]]
     plans = calls(monkeypatch, Step, "_plan")
     found += [fused(a.clone(), b.clone()) for a, b in pairs[3:]]
-    assert_close(found, [function(*pair) for pair in pairs])
+    assert_close(found, [function(*pair) for pair in pairs], rtol=0, atol=0)
     assert not plans or here["device"]._target.capabilities.binds_tensors
 
 

@@ -27,7 +27,7 @@ from cubelet.ops._arenas import Lease, arrange
 from cubelet.ops._results import empty_like, require_tensor
 from cubelet.runtime import observers, supervision
 from cubelet.runtime.execution import Execution
-from cubelet.runtime.tensors import address_of, as_tensor, is_torch, write_marker
+from cubelet.runtime.tensors import TensorArgument, address_of, as_tensor, is_torch, write_marker
 
 # Takes the call's tensors, their addresses and its numbers, and gives its result.
 Repeat = Callable[[list[Dynamic], list[int], Sequence[float]], Dynamic]
@@ -79,11 +79,14 @@ class _Launch(NamedTuple):
         numbers: Sequence[float],
     ) -> None:
         """Make it in the slower way that a graph or a profile can see."""
-        news: dict[int, Dynamic] = {leaf: numbers[key] for _, leaf, key in self.numbers}
-        for _, leaf, slot, distance in self.holes:
-            (k, offset), old = places[slot], self.execution.arguments.leaves[leaf]
-            news[leaf] = old.moved(tensors[k], addresses[k] + offset + distance)
-        self.execution.with_leaves(news).start()
+        values, leaves = self.values.copy(), self.execution.arguments.leaves.copy()
+        for position, leaf, key in self.numbers:
+            values[position] = leaves[leaf] = numbers[key]
+        for position, leaf, slot, distance in self.holes:
+            k, offset = places[slot]
+            values[position] = address = addresses[k] + offset + distance
+            leaves[leaf] = leaves[leaf].moved(tensors[k], address)
+        self.execution.with_leaves(leaves, self.pack(*values)).start()
 
 
 class Tape:
@@ -142,7 +145,7 @@ class Tape:
                 numbers += [] if key is None else [(position, leaf, key)]
         extents, values = execution.arguments.extents, special.values(execution.arguments)
         dispatch = Dispatch(execution.program, extents, execution.count, special.faults)
-        bare = {k: leaves[k].moved(None, leaves[k].address) for k in special.memories.values()}
+        bare = [x.moved(None, 0) if type(x) is TensorArgument else x for x in leaves]
         self._launches.append(
             _Launch(
                 dispatch, special.packer.pack, values, holes, numbers, execution.with_leaves(bare)

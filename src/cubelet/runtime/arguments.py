@@ -11,7 +11,7 @@ import enum
 import functools
 import inspect
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -125,12 +125,12 @@ class Arguments:
         self.magnitude = 0
         self.forms = tuple(map(self._form, names, notes, values))
 
-    def with_leaves(self, news: Mapping[int, Dynamic]) -> Arguments:
-        """A copy with some leaves replaced. It does not keep the values that were given."""
+    def with_leaves(self, leaves: list[Dynamic]) -> Arguments:
+        """A copy with other leaves. It does not keep the values that were given."""
         other = Arguments((), (), (), self.extents)
         other.names, other.magnitude, other.forms = self.names, self.magnitude, self.forms
-        other.leaves = [news.get(k, leaf) for k, leaf in enumerate(self.leaves)]
-        other.tensors = [leaf for leaf in other.leaves if type(leaf) is TensorArgument]
+        other.leaves = leaves
+        other.tensors = [leaf for leaf in leaves if type(leaf) is TensorArgument]
         return other
 
     def _leaf(self, name: str, value: Dynamic, form: Form) -> Form:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cubelet.devices.device import Device
@@ -25,6 +25,8 @@ class Execution:
     program: Program
     arguments: Arguments
     count: int
+    # The arguments as the program takes them, if they are known already.
+    packed: bytes | None = None
 
     @property
     def direct(self) -> bool:
@@ -33,10 +35,10 @@ class Execution:
         resident = self.device._memory is None or (bool(homes) and None not in homes)
         return self.special.log is None and resident
 
-    def with_leaves(self, news: Mapping[int, Dynamic]) -> Execution:
+    def with_leaves(self, leaves: list[Dynamic], packed: bytes | None = None) -> Execution:
         """The same launch for other tensors and numbers, which must suit its program."""
-        arguments = self.arguments.with_leaves(news)
-        return Execution(self.device, self.special, self.program, arguments, self.count)
+        arguments = self.arguments.with_leaves(leaves)
+        return Execution(self.device, self.special, self.program, arguments, self.count, packed)
 
     def written_of_torch(self) -> list[object]:
         owners = (self.arguments.leaves[leaf].owner for leaf in self.special.written)
@@ -68,7 +70,7 @@ class Execution:
             [tensor.owner for tensor in tensors if tensor.device is not None]
             for tensors in (arguments.tensors, written)
         )
-        packed = special.packer.pack(*special.values(arguments), *more)
+        packed = self.packed or special.packer.pack(*special.values(arguments), *more)
         uses = [owner for owner in reads if not any(owner is w for w in writes)], writes
         return Step(self.program, packed, arguments.extents, self.count, special.faults, uses)
 

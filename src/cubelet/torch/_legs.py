@@ -25,6 +25,8 @@ from cubelet.torch._homes import Home
 # A leg takes its results' memory at its start and lets go of its inputs at its end. It stops before
 # it would so hold this much.
 _MOST_HELD_BYTES = 16 << 20
+# Nor is it long, since a GPU that has nothing to do waits for all of a leg to be got ready.
+_MOST_STEPS = 32
 
 
 class _Leg:
@@ -113,7 +115,7 @@ class Journey:
         results, leg, held = set(self._program.results), list[Step](), 0
         for step in self._program.steps:
             made = sum(x.size * x.dtype.itemsize for x in step.made if x.slot in results)
-            if leg and held + made > _MOST_HELD_BYTES:
+            if leg and (held + made > _MOST_HELD_BYTES or len(leg) == _MOST_STEPS):
                 yield leg
                 leg, held = [], 0
             leg.append(step)

@@ -25,6 +25,8 @@ from cubelet.runtime.placement import place
 # The most bytes of a line that a unit's registers take.
 _SHARE = 128
 _MOST_UNITS = 512
+# With so few lines that most of a GPU idles, the time is that of one unit's share.
+_FEW_LINES, _SMALL_SHARE = 16, 32
 # A unit's share grows by this many elements at a time, so that lengths share kernels.
 _GRAIN = 4
 # Passes must bring this much more parallelism, on lines at least this long.
@@ -89,7 +91,8 @@ def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
     nbytes = max(length - length % run, 1) * working_type(x.dtype).itemsize
-    units = 1 << (-(-nbytes // _SHARE) - 1).bit_length()
+    few = math.prod(x.shape[:-1]) <= _FEW_LINES
+    units = 1 << (-(-nbytes // (_SMALL_SHARE if few else _SHARE)) - 1).bit_length()
     if units <= device.plane_dim:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:

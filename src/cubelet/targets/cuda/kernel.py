@@ -13,7 +13,7 @@ from cubelet.targets.cuda import arithmetic, header
 from cubelet.targets.cuda.memory import Memory, stored
 from cubelet.targets.cuda.planes import LANE, PlanarValues
 from cubelet.targets.cuda.products import Products
-from cubelet.targets.cuda.profile import APPROXIMATE, PLANE_DIM, Profile
+from cubelet.targets.cuda.profile import ACCURATE, APPROXIMATE, PLANE_DIM, Profile
 from cubelet.targets.cuda.roles import register_moves
 from cubelet.targets.cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES
 from cubelet.targets.cuda.tiles import Tiles
@@ -65,8 +65,9 @@ class KernelWriter:
         self._collective = any(op.kind in _COLLECTIVE for op in function.body.walk())
         values.spellings |= arithmetic.spellings(values, function) | self.memory.spellings()
         values.spellings[ops.POSITION] = self._position
-        for kind in {op.kind for op in function.body.walk() if op.kind.name in APPROXIMATE}:
-            values.spellings[kind] = APPROXIMATE[kind.name] + "({0})"
+        maths = APPROXIMATE | ACCURATE
+        for kind in {op.kind for op in function.body.walk() if op.kind.name in maths}:
+            values.spellings[kind] = maths[kind.name] + "({0})"
             values.require(*[_ROUGH_EXP2] * (kind.name == "exp2"))
 
     @property

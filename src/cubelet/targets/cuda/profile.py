@@ -24,6 +24,8 @@ APPROXIMATE = {
     "cos": "__cosf",
     "rsqrt": "rsqrtf",
 }
+# NVIDIA's own is within 2 ulp, and by the hardware's exponential takes half the instructions.
+ACCURATE = {"tanh": "tanhf"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Profile:
     @functools.cached_property
     def capabilities(self) -> Capabilities:
         native = forms("min max popcount leading_zeros reverse_bits mul_hi", (I32, U32, I64, U64))
-        native |= forms("min max", [F32])
+        native |= forms(" ".join(["min", "max", *ACCURATE]), [F32])
         native |= {(ops.NARROW.name, F32, F16), (ops.NARROW.name, F32, BF16)}
         native |= {(ops.EXTEND.name, F16, F32)}
         # The other conversions saturate too, but do not take NaN to 0.
