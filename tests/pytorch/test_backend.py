@@ -67,20 +67,41 @@ def test_neighbouring_operators_share_kernels():
     assert len(seen) == 4
 
 
-@pytest.mark.parametrize("held_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("steps", [1, 2, 32])
 @torch.no_grad()
-def test_later_calls_repeat_whole_legs_on_new_inputs(here, monkeypatch, held_bytes):
+def test_later_calls_repeat_whole_legs_on_new_inputs(here, monkeypatch, steps):
     def function(a, b):
         first = (a @ b).relu()
-        return first.T, (first @ b).cumsum(0) + a, torch.arange(5) * 2
+        return first.T, (first @ b).cumsum(0) + a, torch.arange(5, device=a.device) * 2
 
-    monkeypatch.setattr(_legs, "_MOST_HELD_BYTES", held_bytes)
+    monkeypatch.setattr(_legs, "_MOST_STEPS", steps)
     fused, pairs = compiled(function, **here), torch.randint(-4, 5, (5, 2, 20, 20)).float()
     found = [fused(a.clone(), b.clone()) for a, b in pairs[:3]]
     plans = calls(monkeypatch, Step, "_plan")
     found += [fused(a.clone(), b.clone()) for a, b in pairs[3:]]
     assert_close(found, [function(*pair) for pair in pairs], rtol=0, atol=0)
     assert not plans or here["device"]._target.capabilities.binds_tensors
+
+
+def peak_bytes(function, *arguments):
+    with torch.profiler.profile(profile_memory=True) as seen:
+        function(*arguments)
+    events = (e for e in seen.profiler.kineto_results.events() if e.name() == "[memory]")
+    return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+
+
+@pytest.mark.parametrize(("branches", "layers"), [(1, 70), (8, 6)])
+@torch.no_grad()
+def test_later_calls_need_hardly_more_memory_than_the_first(branches, layers):
+    def function(x, weight):
+        values = [x * (k + 2) @ weight for k in range(branches)]
+        for _ in range(layers):
+            values = [each @ weight for each in values]
+        return sum(each.sum(0) for each in values)
+
+    fused, arguments = compiled(function), (torch.ones(1 << 16, 8), torch.eye(8))
+    first, *later = (peak_bytes(fused, *arguments) for _ in range(4))
+    assert max(later) <= 1.1 * first + (1 << 20)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

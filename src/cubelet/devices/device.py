@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -139,6 +140,10 @@ class Device(abc.ABC):
     def _program(self, function: Function) -> Program:
         """The kernel, ready to launch."""
 
+    @property
+    def _compiles_in_threads(self) -> bool:
+        return False
+
     def _begin_program(self, function: Function, threads: Executor) -> Callable[[], Program]:
         """What gives `_program`'s result. Part of the work may go on meanwhile, in a thread."""
         return functools.partial(self._program, function)
@@ -218,13 +223,20 @@ class CompilingDevice(Device):
     def _program(self, function: Function) -> Program:
         return _cached(self, _Code(self._key(function), lambda: self._target.compile(function)))
 
+    @property
+    def _compiles_in_threads(self) -> bool:
+        return isinstance(self._target, Staged)
+
     def _begin_program(self, function: Function, threads: Executor) -> Callable[[], Program]:
         target, key = self._target, self._key(function)
         if not isinstance(target, Staged) or cache.has(key):
             return super()._begin_program(function, threads)
         with host.back_end_lock:
             rest = target.begin(function)
-        return functools.partial(_cached, self, _Code(key, threads.submit(rest).result))
+        # Once the main thread has ended no thread is to be had, and this one does the rest.
+        with contextlib.suppress(RuntimeError):
+            rest = threads.submit(cache.fetch, key, rest).result
+        return functools.partial(_cached, self, _Code(key, rest))
 
     def _key(self, function: Function) -> str:
         parts = [to_text(function), self._target.key]

@@ -12,7 +12,7 @@ from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
 from cubelet.lang.values.planes import plane_shuffle_xor, sync_cube
@@ -29,7 +29,7 @@ _LEAST_SIDE = 8
 _SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
 
 
-@func
+@intrinsic
 def converted(value: Dynamic, dtype: DType) -> Dynamic:
     return value if value.dtype is dtype else cast(value, dtype)
 

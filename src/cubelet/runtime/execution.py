@@ -25,7 +25,8 @@ class Execution:
     program: Program
     arguments: Arguments
     count: int
-    # The arguments as the program takes them, if they are known already.
+    # The arguments as the program takes them, if they are known already. One that was made by
+    # `with_leaves` has no others.
     packed: bytes | None = None
 
     @property

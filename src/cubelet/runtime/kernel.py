@@ -48,7 +48,7 @@ host.after_fork(_new_lock)
 
 
 @contextlib.contextmanager
-def _compilation() -> Iterator[None]:
+def compilation() -> Iterator[None]:
     with _compiling, deep_recursion():
         # Full collections would walk the growing IR again and again, making the time quadratic.
         collecting = gc.isenabled()
@@ -201,7 +201,7 @@ class Kernel:
             )
 
         if (special := known()) is None:
-            with _compilation():
+            with compilation():
                 if (special := known()) is None:
                     special, table = (
                         self._specialise(key, arguments, device._target),
@@ -279,7 +279,7 @@ class Launch:
             chosen = placement.target(
                 target or placement.place(given.tensors), debug_names=debug_names
             )
-            with _compilation():
+            with compilation():
                 special = kernel._specialise(self._key(given, chosen), given, chosen)
                 met = special.conditions_met(special.values(given)) if self._count else 0
                 function = special.proofs.discharge(met)
@@ -314,11 +314,11 @@ class Launch:
         special.require_writable(arguments)
         met = special.conditions_met(special.values(arguments))
         if (rehearsal := observers.rehearsal.get()) is not None:
-            with _compilation():
+            with compilation():
                 rehearsal.compile(special, met, device)
             return
         if (program := special.known_program(met)) is None:
-            with _compilation():
+            with compilation():
                 program = special.program(met, device)
         execution = Execution(device, special, program, arguments, self._count)
         if execution.direct:

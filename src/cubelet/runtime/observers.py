@@ -60,7 +60,18 @@ tape: contextvars.ContextVar[Dynamic] = contextvars.ContextVar("tape", default=N
 rehearsal: contextvars.ContextVar[Dynamic] = contextvars.ContextVar("rehearsal", default=None)
 
 
+class Rehearsed(Exception):
+    """Something tried to read what a launch that was only rehearsed would have written."""
+
+
+def withholds_launches() -> bool:
+    """Whether this thread's launches are taken in without being run."""
+    return recording.get() is not None or rehearsal.get() is not None
+
+
 def refuse_reading() -> None:
+    if rehearsal.get() is not None:
+        raise Rehearsed
     if (recorder := tape.get()) is not None:
         recorder.spoilt = True
     if recording.get() is not None:

@@ -9,8 +9,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
+from cubelet import host
 from cubelet.devices.device import Device
 from cubelet.runtime import observers
+from cubelet.runtime.kernel import compilation
 from cubelet.runtime.specialisation import Specialisation
 
 
@@ -26,14 +28,18 @@ class _Rehearsal:
 
 @contextlib.contextmanager
 def rehearsing() -> Iterator[None]:
-    """No launch inside it runs, so what it launches must not depend on any result."""
-    with ThreadPoolExecutor(thread_name_prefix="cubelet-compiler") as threads:
-        token = observers.rehearsal.set(rehearsal := _Rehearsal(threads))
-        observers.active.append(rehearsal)
-        try:
+    """No launch inside it runs, so a read of any result ends it early, and quietly."""
+    threads = ThreadPoolExecutor(host.processors(), "cubelet-compiler")
+    token = observers.rehearsal.set(rehearsal := _Rehearsal(threads))
+    observers.active.append(rehearsal)
+    try:
+        with contextlib.suppress(observers.Rehearsed):
             yield
-        finally:
-            observers.active.remove(rehearsal)
-            observers.rehearsal.reset(token)
-    for load in rehearsal.loads.values():
-        load()
+        threads.shutdown()
+    finally:
+        observers.active.remove(rehearsal)
+        observers.rehearsal.reset(token)
+        threads.shutdown(cancel_futures=True)
+    with compilation():
+        for load in rehearsal.loads.values():
+            load()

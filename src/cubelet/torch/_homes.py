@@ -56,7 +56,7 @@ class Home(abc.ABC):
 
     def could_have_made(self, x: Dynamic, device: Device) -> bool:
         """Whether what `allocate` gives for a device is of this one's kind."""
-        return isinstance(x, torch.Tensor) and self.device(x.device) is device
+        return type(x) in (torch.Tensor, torch.nn.Parameter) and self.device(x.device) is device
 
     def _place(self, device: Device) -> str:
         return "cpu" if device is self.host else device.name if ":" in device.name else "cuda:0"
@@ -127,7 +127,9 @@ class Remote(Home):
         return (vector if device is self.host else super().allocate)(device, dtype, size)
 
     def could_have_made(self, x: Dynamic, device: Device) -> bool:
-        return isinstance(x, Buffer) if device is self.host else super().could_have_made(x, device)
+        if device is self.host:
+            return isinstance(x, Buffer) and x.device is device
+        return super().could_have_made(x, device)
 
     def misalignment(self, tensor: torch.Tensor, unit: int) -> int:
         return 0 if tensor.is_cpu else tensor.data_ptr() % unit

@@ -29,7 +29,7 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import stretch
 from cubelet.torch._homes import Home, room_of
-from cubelet.torch._legs import Journey
+from cubelet.torch._legs import Runner
 from cubelet.torch._lowering import LOWERINGS
 from cubelet.torch._lowering.registry import Unsupported
 from cubelet.torch._sizes import Sizes
@@ -59,7 +59,7 @@ class Stretch(NamedTuple):
     stop: int
     refusal: str | None
     sizes: Sizes
-    journey: Journey
+    runner: Runner
     slots: int
     inputs: list[tuple[int, Node]]
     constants: dict[int, Dynamic]
@@ -80,7 +80,7 @@ class Stretch(NamedTuple):
         for node in self.dropped:
             del values[node]
         with home.host:
-            self.journey.run(tensors, addresses, home)
+            self.runner.run(tensors, addresses, home)
 
         def finished(value: Dynamic) -> Dynamic:
             if type(value) is not _View:
@@ -266,7 +266,7 @@ class _Tracer:
             stop,
             refusal,
             self.sizes,
-            Journey(Program(entries, kept), self.trace.numbers),
+            Runner(Program(entries, kept), self.trace.numbers),
             len(entries),
             self.inputs,
             {slot: buffer for buffer, slot in self.trace.inputs.items()},

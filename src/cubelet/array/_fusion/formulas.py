@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from cubelet.lang.dtypes import DType, f32, f64
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, current, intrinsic
-from cubelet.lang.values.casts import cast
 from cubelet.ops._reduction.reducers import Reducer
+from cubelet.ops._transposing import converted
 from cubelet.std.floats import unfused
 
 
@@ -43,7 +43,7 @@ class Term:
     @intrinsic
     def rounded(self, value: Dynamic) -> Dynamic:
         """As if it had been stored, so that fusing changes no bit of an element-wise result."""
-        value = _converted(value, self.dtype)
+        value = converted(value, self.dtype)
         return unfused(value) if self.dtype is f32 or self.dtype is f64 else value
 
 
@@ -78,7 +78,7 @@ class Formula:
         for k in order:
             term = self.terms[k]
             pairs = zip(term.operands, term.casts, strict=True)
-            operands = [_converted(found[j], dtype) for j, dtype in pairs]
+            operands = [converted(found[j], dtype) for j, dtype in pairs]
             value = inline(term.function, *operands) if term.function else operands[0]
             found[k] = term.rounded(value)
         return tuple(found)
@@ -93,10 +93,6 @@ class Formula:
 
 
 formula = functools.lru_cache(maxsize=1 << 12)(Formula)
-
-
-def _converted(value: Dynamic, dtype: DType) -> Dynamic:
-    return value if value.dtype is dtype else cast(value, dtype)
 
 
 @intrinsic

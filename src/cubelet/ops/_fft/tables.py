@@ -40,7 +40,7 @@ class Home:
 
     def is_recording(self) -> bool:
         """Whether launches do not run now, so that a new table would stay empty."""
-        if observers.recording.get() is not None or supervision.skipping():
+        if observers.withholds_launches() or supervision.skipping():
             return True
         if self.memory is not None and is_torch(self.like.base):
             return bool(sys.modules["torch"].cuda.is_current_stream_capturing())

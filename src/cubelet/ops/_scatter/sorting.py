@@ -178,22 +178,22 @@ def by_sorting(problem: Problem) -> None:
     # Terms as small as their positions go with the keys, which saves fetching them at random.
     travel = rule.is_associative and not columns and src.dtype in _TRAVELLING
     terms = src.view((src.size,)) if travel else None
-    keys, positions = sort_pairs(keys, max(last_key.bit_length(), 1), terms)
+    keys, labels = sort_pairs(keys, max(last_key.bit_length(), 1), terms)
     targets, sources = _rows(out, len(own)), _rows(src, len(own))
     if not rule.is_associative:
         window = MOST_STEPS if problem.length > MOST_STEPS else index.size
         for start in range(0, index.size, window):
             units = (min(window, index.size - start), *columns)
-            part = (x.narrow(0, start, units[0]).value for x in (keys, positions))
+            part = (x.narrow(0, start, units[0]).value for x in (keys, labels))
             kernel_for(_walk_runs, kind).over(math.prod(units))(
                 targets, sources, *part, failed, divisors(units), rule
             )
         return
     width = _vector_width(out, src) if columns and rule.dtype is not dtypes.e2m1x2 else 1
     vectors = (*columns[:-1], columns[-1] // width) if columns else ()
-    order, scale, is_first = positions.value, problem.scale, True
+    order, scale, is_first = labels.value, problem.scale, True
     if terms is not None:
-        order, sources = None, _rows(positions, 1)
+        order, sources = None, _rows(labels, 1)
     while True:
         batches = -(-keys.size * math.prod(vectors) // (_BATCH * _UNITS))
         span = _BATCH * min(max(batches, _LEAST_BATCHES), _MOST_BATCHES)
