@@ -91,13 +91,13 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
 def _store_rows(tile: SharedTile, target: Window) -> None:
     """Neighbouring lanes write neighbouring elements, where in a matrix they hold eight rows."""
     lanes, (rows, length) = current().grid.plane_dim, tile.shape
-    place, total = target.as_matrix(tile.shape, target.axis_order(None)), rows * length
-    each = math.gcd(total, _STORES_IN_FLIGHT * lanes)
+    place = target.as_matrix(tile.shape, target.axis_order(None))
+    each = min(max(_STORES_IN_FLIGHT * lanes // length, 1), rows)
 
-    def several(first: Value) -> list[Value]:
-        numbers = [Index(0, first, each) + lane() + k for k in range(0, each, lanes)]
-        spots = [(n // length, n % length) for n in numbers]
+    def several(top: Value) -> list[Value]:
+        numbers = [lane() + k for k in range(0, each * length, lanes)]
+        spots = [(Index(0, top, each) + n // length, n % length) for n in numbers]
         target.store([place.of(*spot) for spot in spots], [tile._read(*spot) for spot in spots])
         return [TRUE]
 
-    current().builder.count([Index(n).value for n in (0, total, each)], [], several)
+    current().builder.count([Index(n).value for n in (0, rows, each)], [], several)
