@@ -31,6 +31,9 @@ TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 5e-6, "float64": 1e-
 @pytest.fixture
 def force(device, monkeypatch):
     def use(name):
+        if name == "specialised" and not device.has_roles:
+            pytest.skip("this device has no roles")
+
         def choose(_, keys, depth, width, *__):
             unit = 2 * device.plane_dim if name == "decoding" else 4 if name == "units" else 16
             heads = [-(-size // unit) * unit for size in (depth, width)]

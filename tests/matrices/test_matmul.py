@@ -61,6 +61,8 @@ def small_plan(name, device):
 def force(device, monkeypatch):
     def use(name, parts=1):
         plan = dataclasses.replace(small_plan(name, device), splits=parts > 1, band=2)
+        if plan.producers and not device.has_roles:
+            pytest.skip("this device has no roles")
         monkeypatch.setattr(plans, "choices", lambda *_: [(plan, parts)])
         monkeypatch.setattr(call, "_RECIPES", call.Recipes(call._recipe))
 

@@ -21,7 +21,7 @@ template <class T> static T max(T a, T b) { return a < b ? b : a; }
 #define MATHS(name) \
     extern "C" float name##f(float); \
     extern "C" double name(double);
-MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(fabs) MATHS(exp2)
+MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(fabs) MATHS(exp2) MATHS(tanh)
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 #define __expf __builtin_expf
@@ -31,6 +31,7 @@ MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(fabs) MATHS(
 #define __cosf __builtin_cosf
 #define rsqrtf(x) (1 / sqrtf(x))
 
+#define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
@@ -73,9 +74,11 @@ template <class R, class A> static R ptx(const char* text, A a, float b) {
         return __builtin_bit_cast(unsigned short, _Float16(a));
     if (__builtin_strstr(text, "cvt.f32.f16"))
         return __builtin_bit_cast(_Float16, (unsigned short)a);
-    if (!__builtin_strstr(text, "cvt.rn.bf16.f32")) __builtin_trap();
+    if (!__builtin_strstr(text, "cvt.rn.bf16")) __builtin_trap();
     const unsigned bits = __builtin_bit_cast(unsigned, float(a));
-    return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const unsigned half = a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    // The form for pairs is used with a second operand of zero.
+    return __builtin_strstr(text, "bf16x2") ? half << 16 : half;
 }
 
 #define ATOMIC(name, result) \
