@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs what the Vulkan tests need from conda-forge into the folder given: lavapipe (a software
-# driver), the loader, the validation layers, spirv-tools and the two registries.
+# driver), the loader, the validation layers, spirv-tools, the two registries, and the JSON parser
+# of the example in C.
 # Where that is not possible the tests use the system's, so this script only reports and succeeds.
 set -u
 
@@ -9,7 +10,7 @@ case $1 in
     *) prefix=$PWD/$1 ;;
 esac
 packages="mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers
-    spirv-tools spirv-headers"
+    spirv-tools spirv-headers jansson"
 
 installed() {
     for package in $packages; do

@@ -30,9 +30,10 @@ def python(tmp_path_factory):
     [
         "devices/test_cuda.py devices/test_cuda_pytorch_streams.py runtime/test_graphs.py "
         "runtime/test_streams.py conformance/test_planes.py",
+        "cli/test_export.py::test_cubes_can_be_launched_and_their_faults_read[cuda]",
         pytest.param("conformance", marks=pytest.mark.full),
     ],
-    ids=["sample", "conformance"],
+    ids=["sample", "export", "conformance"],
 )
 def test_the_tests_pass(python, paths):
     done = python("-m", "pytest", "-q", "-x", "-m", "not full", *paths.split())

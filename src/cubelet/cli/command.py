@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from cubelet.cli import export
 from cubelet.cli.profile import profile_script
 from cubelet.targets import cache
 
@@ -13,7 +14,7 @@ from cubelet.targets import cache
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cubelet",
-        description="Show what Cubelet can use on this machine, or profile a script.",
+        description="Show what Cubelet can use here, profile a script, or export a kernel.",
     )
     commands = parser.add_subparsers(dest="command", metavar="command")
     commands.add_parser("devices", help="list the devices, and say why any is missing")
@@ -23,6 +24,8 @@ def _parser() -> argparse.ArgumentParser:
     timed.add_argument("-t", "--trace", metavar="FILE", help="also write a trace for Perfetto")
     # One positional, because argparse would drop a '--' that directly follows the script.
     timed.add_argument("script", nargs=argparse.PARSER, help="a Python file, then its arguments")
+    about = "write a kernel's code for a program in another language"
+    export.add_arguments(commands.add_parser("compile", help=about))
     return parser
 
 
@@ -53,7 +56,12 @@ def _cache(*, clear: bool) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. A missing device is something to report, not a failure."""
     parser = _parser()
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    # argparse takes no more positional arguments once an option has come between them.
+    if options.command == "compile" and not any(each.startswith("-") for each in rest):
+        options.arguments += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     match options.command:
         case "devices":
             from cubelet.cli.devices import show_devices  # rich is slow to import.
@@ -64,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         case "profile":
             script, *rest = options.script[options.script[0] == "--" :]
             return profile_script(script, rest, options.trace)
+        case "compile":
+            return export.export_kernel(options)
         case _:
             parser.print_help()
     return 0

@@ -13,7 +13,11 @@ from cubelet.runtime.tensors import TensorArgument, as_tensor
 from cubelet.runtime.tracebacks import entry_point
 from cubelet.targets.target import Target
 
-_PROFILES = {"vulkan": "cubelet.targets.spirv.target", "cuda": "cubelet.targets.cuda.target"}
+_PROFILES = {
+    "vulkan": "cubelet.targets.spirv.target",
+    "cuda": "cubelet.targets.cuda.target",
+    "webgpu": "cubelet.targets.wgsl.target",
+}
 
 
 @entry_point

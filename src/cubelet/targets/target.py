@@ -55,6 +55,23 @@ class Staged(Protocol):
         """Does Python's share of `compile`, and gives the rest."""
 
 
+@dataclass(frozen=True)
+class Exported:
+    """Code for another program to launch. `details` are for JSON, under the name of the `api`."""
+
+    api: str
+    suffix: str
+    entry: str
+    header: Sequence[Param]
+    artifact: Artifact
+    details: Mapping[str, object]
+
+
+@runtime_checkable
+class Exporter(Protocol):
+    def export(self, function: Function) -> Exported: ...
+
+
 class ArgumentLayout:
     """Parameters in order, each aligned to its size. Memory is a 64-bit address."""
 

@@ -9,8 +9,8 @@ from types import ModuleType
 
 from cubelet.errors import CompileError, DeviceError
 
-# Cubelet has its own cache, and has already fused what may be fused.
-_OPTIONS = ("--minimal", "--no-cache", "--fmad=false", "--generate-line-info", "-w")
+# Cubelet has its own cache.
+_OPTIONS = ("--minimal", "--no-cache", "--generate-line-info", "-w")
 _FAST = ("--prec-div=false", "--prec-sqrt=false")
 _INSTALL = "pip install 'cubelet[cuda]'"
 
@@ -39,9 +39,14 @@ def _pin_lines(source: str) -> str:
     return head + "".join(mark + line for mark, text in pairs for line in text.splitlines(True))
 
 
+def options(architecture: str, *, fast_math: bool) -> list[str]:
+    """Those on which the results depend. What may be fused has been fused already."""
+    return [f"-arch={architecture}", "--fmad=false", *_FAST * fast_math]
+
+
 def to_cubin(source: str, architecture: str, *, fast_math: bool) -> bytes:
     version()
-    nvrtc, names = bindings("nvrtc"), (f"-arch={architecture}", *_OPTIONS, *_FAST * fast_math)
+    nvrtc, names = bindings("nvrtc"), (*options(architecture, fast_math=fast_math), *_OPTIONS)
     _, program = nvrtc.nvrtcCreateProgram(_pin_lines(source).encode(), b"cubelet.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(names), [n.encode() for n in names])

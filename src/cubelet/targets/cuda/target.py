@@ -15,7 +15,7 @@ from cubelet.targets.cuda import header, nvrtc, tensor_maps
 from cubelet.targets.cuda.kernel import KernelWriter
 from cubelet.targets.cuda.profile import STORED, Profile
 from cubelet.targets.cuda.roles import registers_at_start
-from cubelet.targets.target import Artifact
+from cubelet.targets.target import Artifact, Exported
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,18 @@ class CudaTarget:
             return Artifact(b"\0".join((*head, cubin)), facts, tables)
 
         return finish
+
+    def export(self, function: Function) -> Exported:
+        """As C++, so that it needs no NVRTC here."""
+        writer, facts = self._lower(function)
+        artifact = Artifact(writer.write().encode(), facts, writer.memory.tables)
+        assert not writer.tiles.maps, "the host would have to encode tensor maps"
+        details = {
+            "options": nvrtc.options(self.profile.architecture, fast_math=function.fast_math),
+            "block_size": writer.function.grid.units,
+            "shared_bytes": writer.memory.shared_bytes,
+        }
+        return Exported("cuda", ".cu", writer.entry, header.HEADER, artifact, details)
 
     def _lower(self, function: Function) -> tuple[KernelWriter, dict[str, int]]:
         function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)

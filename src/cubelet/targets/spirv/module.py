@@ -35,14 +35,14 @@ class Module:
     def __init__(self, *, debug_names: bool) -> None:
         self._debug_names = debug_names
         self._bound = 1
-        self._capabilities = dict.fromkeys(
+        self.capabilities = dict.fromkeys(
             (
                 Capability.Shader,
                 Capability.VulkanMemoryModel,
                 Capability.PhysicalStorageBufferAddresses,
             )
         )
-        self._extensions: dict[str, None] = {}
+        self.extensions: dict[str, None] = {}
         self._modes: dict[tuple[int, ...], None] = {}
         self._interface: list[int] = []
         self._unique: dict[tuple[int, ...], int] = {}
@@ -62,9 +62,9 @@ class Module:
 
     def require(self, capability: Capability | None, extension: str | None = None) -> None:
         if capability is not None:
-            self._capabilities[capability] = None
+            self.capabilities[capability] = None
         if extension is not None:
-            self._extensions[extension] = None
+            self.extensions[extension] = None
 
     def mode(self, mode: ExecutionMode, *operands: int) -> None:
         self._modes[mode, *operands] = None
@@ -150,8 +150,8 @@ class Module:
         signature = self.type(Op.TypeFunction, void)
         self.name(self._main, name)
         parts = [
-            *(_instruction(Op.Capability, capability) for capability in self._capabilities),
-            *(_instruction(Op.Extension, *_text(extension)) for extension in self._extensions),
+            *(_instruction(Op.Capability, capability) for capability in self.capabilities),
+            *(_instruction(Op.Extension, *_text(extension)) for extension in self.extensions),
             _instruction(Op.ExtInstImport, self._glsl, *_text("GLSL.std.450"))
             if self._glsl
             else [],

@@ -14,7 +14,7 @@ from cubelet.passes.threads import choose_broadcasts
 from cubelet.targets.spirv import header
 from cubelet.targets.spirv.kernel import KernelWriter
 from cubelet.targets.spirv.profile import STORED, Profile
-from cubelet.targets.target import Artifact
+from cubelet.targets.target import Artifact, Exported
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,19 @@ class VulkanTarget:
 
     def compile(self, function: Function) -> Artifact:
         """The facts are a `Tiling`'s fields, for an `over` launch, and `indirect`."""
+        return self._write(function)[0]
+
+    def export(self, function: Function) -> Exported:
+        artifact, writer = self._write(function)
+        details = {
+            "arguments_in_buffer": writer.memory.indirect,
+            "subgroup_size": self.profile.subgroup_size if writer.planar else None,
+            "capabilities": sorted(each.name for each in writer.module.capabilities),
+            "extensions": sorted(writer.module.extensions),
+        }
+        return Exported("vulkan", ".spv", "main", header.HEADER, artifact, details)
+
+    def _write(self, function: Function) -> tuple[Artifact, KernelWriter]:
         function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)
         fixed_lanes = not self.profile.has("subgroupBroadcastDynamicId")
         function = choose_broadcasts(function, constant_only=fixed_lanes)
@@ -45,8 +58,8 @@ class VulkanTarget:
             function, self.capabilities, header.FAULT_CLAIM, header.FAULT_RECORD, header.KERNEL
         )
         writer = KernelWriter(function, self.profile, debug_names=self.debug_names)
-        code = writer.write()
-        return Artifact(code, {**facts, "indirect": writer.memory.indirect}, writer.memory.tables)
+        code, facts["indirect"] = writer.write(), writer.memory.indirect
+        return Artifact(code, facts, writer.memory.tables), writer
 
 
 def stored(name: str) -> VulkanTarget:

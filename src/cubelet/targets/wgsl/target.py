@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from cubelet.errors import DeviceError
 from cubelet.ir.nodes import Function, Param
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.gpu import lower_for_gpu
 from cubelet.passes.pipeline import checked, optimise
 from cubelet.passes.portability import check_orders, dissolve_planes
 from cubelet.passes.threads import choose_broadcasts
-from cubelet.targets.target import Artifact
+from cubelet.targets.target import Artifact, Exported
 from cubelet.targets.wgsl import header
 from cubelet.targets.wgsl.kernel import KernelWriter
 from cubelet.targets.wgsl.profile import Profile
@@ -52,6 +53,23 @@ class WgslTarget:
             facts[f"address {k}"] = writer.layout.offsets[array.first]
             facts[f"written {k}"] = int(array.written)
         return Artifact(code.encode(), facts, writer.memory.tables)
+
+    def export(self, function: Function) -> Exported:
+        artifact = self.compile(function)
+        details = {
+            "immediate_bytes": artifact.facts["immediate_bytes"],
+            "bindings": [
+                {"binding": k, "field_offset": offset, "written": written}
+                for k, (offset, written) in enumerate(bindings(artifact), start=1)
+            ],
+        }
+        return Exported("webgpu", ".wgsl", "main", header.HEADER, artifact, details)
+
+
+def stored(name: str) -> WgslTarget:
+    if name != "webgpu-minimal":
+        raise DeviceError(f"there is no profile named {name!r}", "the name is webgpu-minimal")
+    return WgslTarget(Profile())
 
 
 def bindings(artifact: Artifact) -> list[tuple[int, bool]]:
