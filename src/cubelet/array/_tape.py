@@ -396,7 +396,3 @@ class Trace(Tape):
             yield
         finally:
             _current.tape = before
-
-
-def is_tracing() -> bool:
-    return isinstance(_current.tape, Trace)
