@@ -178,6 +178,13 @@ def test_a_heavy_epilogue_leaves_hoppers_large_tiles(device, rows):
     np.testing.assert_allclose(found, wanted, rtol=4e-3, atol=4e-3)
 
 
+def test_a_repeated_join_takes_each_calls_own_arrays_and_axis(device):
+    for turn, axis in enumerate([0, 0, 1, -1, 0, 1]):
+        a, b = (each + turn for each in randoms((2, 3), (2, 3)))
+        found = xp.concat(own(a, b), axis=axis) + xp.full_like(own(a)[0], turn)[0, 0]
+        np.testing.assert_array_equal(found.numpy(), np.concatenate([a, b], axis) + turn)
+
+
 def test_a_chain_too_long_for_one_kernel_is_cut(device):
     hosts = [np.full(5, k, np.int32) for k in range(150)]
     assert sum(own(*hosts)).numpy().tolist() == [150 * 149 // 2] * 5

@@ -250,11 +250,26 @@ def called(
     It must not fail for these forms. It gets plain tensors, and each result's form is `fresh`. If
     it `updates`, the first result may be the first operand.
     """
-    device = common_device(operands) if operands else results[0].device
-    layouts = tuple(x._form.layout for x in operands), function, tuple(f.layout for f in results)
+    if operands:
+        common_device(operands)
+    return planned(function, [x._form for x in operands], results, updates=updates)(operands)
+
+
+def planned(
+    function: Callable[[Sequence[Dynamic], Sequence[Dynamic]], object],
+    forms: Sequence[Form],
+    results: Sequence[Form],
+    *,
+    updates: bool = False,
+) -> Callable[[Sequence[Array]], list[Array]]:
+    """`called`, for any operands of these forms."""
+    device = (*forms, *results)[0].device
+    layouts = tuple(f.layout for f in forms), function, tuple(f.layout for f in results)
     node = shared(Call, device, results[0].dtype, (), *layouts, updates)
     made = [shared(Result, device, each.dtype, (each.size,), ()) for each in results]
-    return list(map(wrap, results, _tape.call(node, [x._cell for x in operands], made)))
+    return lambda operands: [
+        *map(wrap, results, _tape.call(node, [x._cell for x in operands], made))
+    ]
 
 
 @functools.lru_cache(maxsize=256)

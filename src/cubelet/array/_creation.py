@@ -179,6 +179,8 @@ def full_like(
     x: Array, /, fill_value: Dynamic, *, dtype: Dynamic = None, device: Place = None
 ) -> Array:
     """With the shape of `x`, and by default its type and device."""
+    if type(x) is Array and dtype is None and device is None and type(fill_value) in (int, float):
+        return copied(fill_value, fresh(x.device, x.dtype, x.shape))
     return full(any_array(x).shape, fill_value, dtype=_own(x, dtype), device=device or x.device)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from cubelet.array._array import Array, called
+from cubelet.array._array import Array, called, planned
 from cubelet.array._forms import Form
 from cubelet.array._operations import copied
 from cubelet.array._promotion import require_supported
@@ -32,3 +32,10 @@ def later(
     if not results[0].size:
         return [copied(0, each) for each in results]
     return called(_Call(function, tuple(options.items())), operands, results)
+
+
+def plan_later(
+    function: Callable[..., object], result: Form, *forms: Form, **options: Hashable
+) -> Callable[[Sequence[Array]], list[Array]]:
+    """What does the same for operands of these forms, after `later` has served them once."""
+    return planned(_Call(function, tuple(options.items())), forms, [result])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cubelet import ops
 from cubelet.array._array import Array, common_device
 from cubelet.array._errors import KindError, ShapeError, public
 from cubelet.array._forms import fresh
-from cubelet.array._library import later
-from cubelet.array._operations import any_array, require_array
+from cubelet.array._library import later, plan_later
+from cubelet.array._operations import MOST_RULES, any_array, require_array
 from cubelet.array._pairs import from_parts, parts, partwise
 from cubelet.array._types import Element, cast, copy_of, result_type
 from cubelet.array._views import (
@@ -24,6 +24,10 @@ from cubelet.array._views import (
 )
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape
+
+# What joins real arrays of one type, by the axis and their forms. Long lists seldom come again.
+_joins: dict[object, Callable[[Sequence[Array]], list[Array]]] = {}
+_MOST_PIECES = 16
 
 
 def _pieces(arrays: Sequence[Array]) -> list[Array]:
@@ -50,6 +54,9 @@ def _joined(shapes: tuple[Shape, ...], axis: int) -> Shape:
 @public
 def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
     """The arrays end to end along an axis. With None they are flattened first."""
+    plain = type(axis) is int and type(arrays) in (tuple, list) and {*map(type, arrays)} == {Array}
+    if (key := plain and (axis, *[x._form for x in arrays])) in _joins:
+        return _joins[key](arrays)[0]
     pieces = [reshape(x, (x.size,)) if axis is None else x for x in _pieces(arrays)]
     device = common_device(pieces)
     dtype: Element = pieces[0].dtype
@@ -61,7 +68,17 @@ def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
     found = (
         later(_concat_into, [fresh(device, xs[0].dtype, shape)], *xs, axis=axis) for xs in alike
     )
-    return from_parts(*(each[0] for each in found))
+    result = from_parts(*(each[0] for each in found))
+    if (
+        key
+        and result.size
+        and len(pieces) <= _MOST_PIECES
+        and all(x.dtype is dtype for x in pieces)
+    ):
+        if len(_joins) >= MOST_RULES:
+            _joins.clear()
+        _joins[key] = plan_later(_concat_into, result._form, *(x._form for x in pieces), axis=axis)
+    return result
 
 
 @public

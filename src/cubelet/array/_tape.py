@@ -76,6 +76,10 @@ class Cell:
         return buffer
 
 
+# For an entry that has no value.
+_NO_CELL = weakref.ref(Cell())
+
+
 class Tape:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -302,22 +306,27 @@ def store(node: Map, value: Cell | float, target: Cell) -> None:
                 tape.inputs[buffer] if buffer in tape.inputs else tape.add_input(buffer, target)
             )
         tape.entries.append((node, *operands))
-        tape.cells.append(weakref.ref(Cell()))
+        tape.cells.append(_NO_CELL)
         tape.run()
 
 
 def call(node: Call, operands: Sequence[Cell], results: Sequence[Node]) -> list[Cell]:
     """The entries of a call and of its results must be neighbours."""
     with _lock:
-        tape = _next_tape(node)
+        tape = _current.tape
+        if tape.graph is not _recording() or len(tape.entries) >= tape.limit:
+            tape = _next_tape(node)
         slots = [x.slot if x.tape is tape else tape.admit(x) for x in operands]
         if tape.graph is _CLOSED:
             return call(node, operands, results)
-        cells, first = [Cell() for _ in results], len(tape.entries)
-        for slot, cell in enumerate(cells, first + 1):
-            cell.slot, cell.tape = slot, tape
-        tape.cells += map(weakref.ref, (Cell(), *cells))
-        tape.entries += [(node, *slots), *((result, first) for result in results)]
+        cells, first = list[Cell](), len(tape.entries)
+        tape.cells.append(_NO_CELL)
+        tape.entries.append((node, *slots))
+        for result in results:
+            cells.append(cell := Cell())
+            cell.slot, cell.tape = len(tape.entries), tape
+            tape.cells.append(weakref.ref(cell))
+            tape.entries.append((result, first))
         if tape.urgent:
             tape.run()
     return cells
