@@ -16,6 +16,17 @@ import numpy as np
 
 HUGE_BYTES = 4 << 20
 
+# The names that the Vulkan loader may have, the usual one first.
+VULKAN_LOADERS = {
+    "win32": ("vulkan-1.dll",),
+    "darwin": (
+        "libvulkan.1.dylib",
+        "/opt/homebrew/lib/libvulkan.1.dylib",
+        "/usr/local/lib/libvulkan.1.dylib",
+        "libMoltenVK.dylib",
+    ),
+}.get(sys.platform, ("libvulkan.so.1", "libvulkan.so"))
+
 
 def _cgroup_quota(
     root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
@@ -46,6 +57,19 @@ def processors() -> int:
     """How many threads this process can keep busy."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.ceil(min(count or 1, _cgroup_quota())))
+
+
+def memory_bytes(root: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [sys.maxsize]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        try:
+            limits.append(int((root / name).read_text()))
+        except (OSError, ValueError):
+            continue
+    return min(limits)
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:

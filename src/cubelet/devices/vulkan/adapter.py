@@ -7,12 +7,10 @@ SPIR-V emitter may rely on exactly that set.
 from __future__ import annotations
 
 import ctypes
-import os
-import sys
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
+from cubelet import host
 from cubelet.devices.vulkan import api, loader, matrices
 from cubelet.errors import DeviceError
 from cubelet.ir.products import Fragments
@@ -292,7 +290,7 @@ def _extensions(vk: api.InstanceCommands, handle: int) -> tuple[bytes, ...]:
 def _memory_types(vk: api.InstanceCommands, handle: int, kind: str) -> tuple[MemoryType, ...]:
     memory = api.VkPhysicalDeviceMemoryProperties()
     vk.vkGetPhysicalDeviceMemoryProperties(handle, memory)
-    host_bytes = _host_memory_bytes()
+    host_bytes = host.memory_bytes()
     types = []
     for index, entry in enumerate(memory.memoryTypes[: memory.memoryTypeCount]):
         size = memory.memoryHeaps[entry.heapIndex].size
@@ -302,16 +300,3 @@ def _memory_types(vk: api.InstanceCommands, handle: int, kind: str) -> tuple[Mem
             size = min(size, host_bytes // 4 * 3)
         types.append(MemoryType(index, entry.propertyFlags, size))
     return tuple(types)
-
-
-def _host_memory_bytes() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    limits = [sys.maxsize]
-    if sys.platform != "win32":
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(limits)

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from cubelet import host
 from cubelet.devices.vulkan import loader
 from cubelet.devices.vulkan.adapter import Adapter
 from cubelet.devices.vulkan.clock import Clock
@@ -146,5 +145,4 @@ def _after_fork() -> None:
     _open.clear()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+host.after_fork(_after_fork)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,15 +21,6 @@ from cubelet.errors import DeviceError
 
 VERSION_1_3 = 1 << 22 | 3 << 12
 
-_LIBRARIES = {
-    "win32": ("vulkan-1.dll",),
-    "darwin": (
-        "libvulkan.1.dylib",
-        "/opt/homebrew/lib/libvulkan.1.dylib",
-        "/usr/local/lib/libvulkan.1.dylib",
-        "libMoltenVK.dylib",
-    ),
-}.get(sys.platform, ("libvulkan.so.1", "libvulkan.so"))
 _VALIDATION_LAYER = b"VK_LAYER_KHRONOS_validation"
 # Reported as an error, though the specification allows the attempt and the pool handles a refusal.
 _LARGE_ALLOCATION_ADVICE = b"UNASSIGNED-vkAllocateMemory-maxMemoryAllocationSize"
@@ -207,7 +197,7 @@ class Instance:
 def _load_library() -> ctypes.CDLL:
     chosen = os.environ.get("CUBELET_VULKAN_LOADER")
     causes = []
-    for name in (chosen,) if chosen else _LIBRARIES:
+    for name in (chosen,) if chosen else host.VULKAN_LOADERS:
         try:
             library = ctypes.CDLL(name)
         except OSError as error:
