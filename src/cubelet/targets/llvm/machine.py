@@ -49,6 +49,18 @@ class Machine:
         return 16 if self.triple.startswith("x86") and not self.cheap_masks else 32
 
     @property
+    def windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
+    def compact(self) -> bool:
+        """Whether the linker keeps an object's sections within a 32-bit offset of each other.
+
+        JITLink does, but llvmlite lacks it on Windows.
+        """
+        return not self.windows
+
+    @property
     def key(self) -> str:
         return f"{self} llvmlite {llvmlite.__version__}"
 
@@ -83,18 +95,24 @@ class Machine:
 
     @functools.cached_property
     def llvm_machine(self) -> llvm.TargetMachine:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        target = llvm.Target.from_triple(self.triple)
+        if self.triple == llvm.get_process_triple():
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
+        # The linker that Windows has instead does best with ELF. Calls keep their convention.
+        target = llvm.Target.from_triple(self.triple + "-elf" * self.windows)
+        reloc, model = ("pic", "small") if self.compact else ("static", "large")
         return target.create_target_machine(
-            self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
+            self.cpu, self.features, opt=2, reloc=reloc, codemodel=model
         )
 
     def optimised(self, text: str) -> llvm.ModuleRef:
         """The IR is already in SSA form, vectorised and hoisted, so a few passes are enough."""
         machine = self.llvm_machine
         module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = self.triple, str(machine.target_data)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
@@ -116,7 +134,8 @@ def host_machine() -> Machine:
         return Machine(triple, llvm.get_host_cpu_name(), features.flatten())
     usable = [name for name, (_, needs) in _LEVELS.items() if all(features.get(f) for f in needs)]
     if level not in usable:
-        raise DeviceError(f"CUBELET_CPU is {level!r}, but this processor can run only {usable}")
+        choice = f"can run only {usable}" if usable else "has no such levels"
+        raise DeviceError(f"CUBELET_CPU is {level!r}, but this processor {choice}")
     cpu, needs = _LEVELS[level]
     return Machine(triple, cpu, ",".join(f"+{name}" for name in sorted(needs)))
 
