@@ -80,7 +80,7 @@ def shape(text):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("shapes", nargs="*", type=shape, default=[(100_000, 8), (16, 50_000)])
     parser.add_argument("--device", help="where to run; `cubelet devices` lists the names")
     options = parser.parse_args(arguments)

@@ -44,7 +44,7 @@ def on_block(xs, ys):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("--size", type=int, default=1000, help="points along each side")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
@@ -52,7 +52,8 @@ def main():
         parser.error("--size and --workers must be at least 1")
 
     chunk = -(-options.size // 4)
-    xs, ys = da.meshgrid(
+    # Dask has no annotations here or for the dashboard, and Pyright guesses them wrongly.
+    xs, ys = da.meshgrid(  # pyright: ignore[reportGeneralTypeIssues]
         da.linspace(-2, 1, options.size, chunks=chunk, dtype=np.float32),
         da.linspace(-1.5, 1.5, options.size, chunks=chunk, dtype=np.float32),
     )
@@ -63,7 +64,7 @@ def main():
         n_workers=options.workers,
         threads_per_worker=1,
         host="127.0.0.1",
-        dashboard_address=None,
+        dashboard_address=None,  # pyright: ignore[reportArgumentType]
         # Without this the scheduler still serves HTTP, on a fixed port.
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         # Each worker would otherwise start a thread for every processor.

@@ -15,6 +15,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401 (It lets safetensors give NumPy arrays of bf16.)
@@ -95,7 +96,7 @@ def gelu(x):
 # The rest reads the model's files and the command line.
 
 
-def fail(message):
+def fail(message: str) -> NoReturn:
     sys.exit(f"gpt2: {message}")
 
 
@@ -104,7 +105,7 @@ def locate(name):
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
     except Exception as error:
         fail(f"{name} is not a folder, and cannot be downloaded: {str(error).splitlines()[0]}")
 
@@ -142,7 +143,7 @@ def weight_shapes(config):
 
 
 def read_config(path):
-    config = json.loads(path.read_text())
+    config = json.loads(path.read_text(encoding="utf-8"))
     written_for = {
         "model_type": "gpt2",
         "activation_function": "gelu_new",
@@ -176,7 +177,7 @@ def load(folder):
 
 
 def parse(argv):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("prompt")
     parser.add_argument("-n", type=int, default=40, metavar="TOKENS", help="default: 40")
     parser.add_argument("--model", default="openai-community/gpt2", metavar="NAME_OR_FOLDER")

@@ -16,6 +16,7 @@ import importlib.resources
 import sys
 import time
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -169,9 +170,11 @@ def first_palette(pixels, k):
     opaque = np.ascontiguousarray(visible | np.array([0, 0, 0, 255], np.uint8))
     packed, counts = np.unique(opaque.view(np.uint32), return_counts=True)
     if len(packed) > 2**14:
-        packed, counts = random.choice(packed, 2**14, p=counts / counts.sum()), np.ones(2**14)
+        packed = random.choice(packed, 2**14, p=counts / counts.sum())
+        counts = np.ones_like(counts, shape=2**14)
     candidates = packed.view(np.uint8).reshape(-1, 4) * np.array([1, 1, 1, 0], np.int32)
-    chosen, distances = [], np.full(len(candidates), 4 * 255**2)
+    chosen: list[np.ndarray] = []
+    distances = np.full(len(candidates), 4 * 255**2)
     while len(chosen) < k and distances.any():
         weights = counts * distances
         chosen.append(random.choice(candidates, p=weights / weights.sum()))
@@ -200,13 +203,17 @@ def write_image(path, picture, profile):
     image.save(path, "PNG", icc_profile=profile)
 
 
-def fail(message):
+def fail(message: str) -> NoReturn:
     sys.exit(f"kmeans.py: {message}")
 
 
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(message)
+
+
 def parse(argv):
-    parser = argparse.ArgumentParser(description="Reduce a photograph to k colours.")
-    parser.error = fail
+    parser = Parser(description="Reduce a photograph to k colours.")
     parser.add_argument("image", nargs="?", type=Path, help="default: a scikit-image photograph")
     parser.add_argument("-k", type=int, default=16, metavar="N", help="colours (default: 16)")
     parser.add_argument("-o", type=Path, metavar="OUT.png", help="default: ./IMAGE-kN.png")
@@ -216,7 +223,7 @@ def parse(argv):
         fail(f"-k must be from 1 to {MOST_COLOURS}, not {options.k}")
     if options.image is None:
         try:
-            options.image = importlib.resources.files("skimage") / "data" / "astronaut.png"
+            options.image = Path(str(importlib.resources.files("skimage")), "data", "astronaut.png")
         except ModuleNotFoundError:
             fail("name an image, or install scikit-image for the default one")
     options.o = options.o or Path(f"{options.image.stem}-k{options.k}.png")

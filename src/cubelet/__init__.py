@@ -10,9 +10,13 @@ from cubelet.array._array import Array
 from cubelet.array._conversion import asarray, empty, zeros
 from cubelet.devices.device import Device, MemoryUsage
 from cubelet.errors import CompileError, DeviceError, Error, KernelFault, LaunchError
-from cubelet.lang.annotations import Comptime, Tensor
-from cubelet.lang.dtypes import (
-    DType,
+from cubelet.lang.annotations import Comptime
+from cubelet.lang.dtypes import DType
+from cubelet.lang.evaluator.builtins import terminate
+from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.source import from_source, func
+from cubelet.lang.spellings import (
+    Tensor,
     bf16,
     e2m1,
     e2m1x2,
@@ -36,10 +40,7 @@ from cubelet.lang.dtypes import (
     u64,
     ue8m0,
 )
-from cubelet.lang.dtypes import bool_ as bool
-from cubelet.lang.evaluator.builtins import terminate
-from cubelet.lang.evaluator.loops import unroll
-from cubelet.lang.source import from_source, func
+from cubelet.lang.spellings import bool_ as bool
 from cubelet.lang.trace import with_checks
 from cubelet.lang.values.arithmetic import dot, maximum, minimum, vector, where
 from cubelet.lang.values.atomics import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args, get_origin
 
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
@@ -26,7 +26,10 @@ class CompileTime:
 Annotation: TypeAlias = TensorOf | CompileTime | DType | type[int] | type[float] | None
 
 if TYPE_CHECKING:
-    T = TypeVar("T")
+    # Checkers bring this module with them. A bare `Comptime` takes any value.
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Dynamic)
     Comptime: TypeAlias = Annotated[T, CompileTime]
     # What a tensor offers depends on its rank and type, which only a launch supplies.
     Tensor: TypeAlias = Any
