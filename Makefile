@@ -7,8 +7,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 HUGE := tests/ops/test_large.py
 SUITES ?= $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.py) $(HUGE)
+EMULATED ?= tests/test_host.py tests/devices/test_cpu_pool.py tests/devices/test_native_integers.py \
+	tests/conformance
 
-.PHONY: demo test test-full lint bench vulkan bytecode
+.PHONY: demo test test-full test-install test-aarch64 lint bench vulkan bytecode
 # Two runs of pip must never share the venv.
 .NOTPARALLEL:
 
@@ -26,6 +28,17 @@ test-full: lint vulkan bytecode
 	for suite in $(filter-out $(HUGE),$(SUITES)); do run $$suite -n $(WORKERS) --ignore $(HUGE); done; \
 	for suite in $(filter $(HUGE),$(SUITES)); do run $$suite; done; \
 	[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
+
+# Clean environments on each Python. ARGS="--light 3.13" chooses fewer.
+test-install: vulkan | $(BIN)/pip
+	$(BIN)/python tools/check_install.py $(ARGS)
+
+# An aarch64 Python under qemu-user. Status 3 says that a program is missing, and which.
+# The stored profiles are those of GPUs, and their tests would only be slower here.
+test-aarch64: | $(BIN)/pip
+	@sh tools/install_aarch64.sh .tools/aarch64 $(BIN)/python || exit $$(($$? != 3)); \
+	CUBELET_TEST_DEVICES=cpu .tools/aarch64/bin/python -m pytest -m "not full" -k "not profile" \
+		$(EMULATED) $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .

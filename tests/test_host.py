@@ -3,7 +3,9 @@
 import ctypes
 import math
 import os
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,3 +81,30 @@ def test_a_fork_waits_for_a_back_end_to_finish():
         os._exit(0 if finished.is_set() and host.back_end_lock.acquire(blocking=False) else 1)
     thread.join()
     assert os.waitpid(pid, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "lowers"),
+    [
+        ("memory.max", "4096\n", True),
+        ("memory/memory.limit_in_bytes", "4096\n", True),
+        ("memory.max", "max\n", False),
+    ],
+)
+def test_memory_is_the_machines_or_the_containers(tmp_path, name, text, lowers):
+    whole = host.memory_bytes(tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text(text)
+    assert whole > 1 << 28
+    assert host.memory_bytes(tmp_path) == (4096 if lowers else whole)
+
+
+def test_no_other_module_depends_on_the_system():
+    marks = re.compile(
+        r"sys\.platform|os\.name\b|import (platform|fcntl|resource|pwd|termios|msvcrt)\b"
+        r"|os\.(fork|register_at_fork|sysconf|sched_|gete?uid|uname)|CDLL\(None|\bc_u?long\b"
+        r"|\"/(proc|sys|dev|tmp|usr)\b|\.(so|dll|dylib)\b[.\d]*\""
+    )
+    package = Path(host.__file__).parent
+    found = [path for path in package.rglob("*.py") if marks.search(path.read_text("utf-8"))]
+    assert found == [package / "host.py"]

@@ -4,6 +4,7 @@ Everything goes through the environment, so that subprocesses inherit it. A vari
 already set wins: `VK_DRIVER_FILES=... pytest` runs the suite on another driver.
 """
 
+import contextlib
 import ctypes
 import os
 from pathlib import Path
@@ -52,7 +53,8 @@ def _preload(library: Path) -> None:
     The validation layer needs a newer one than many systems have, and a process gets only the
     first that is loaded: the system's, once NumPy has been imported.
     """
-    if library.exists():
+    # It may be missing, or made for another processor than an emulated Python's.
+    with contextlib.suppress(OSError):
         ctypes.CDLL(str(library))
         preloaded = os.environ.get("LD_PRELOAD", "")
         if str(library) not in preloaded:
