@@ -25,7 +25,7 @@ from typing import overload
 
 from cubelet import pickles
 from cubelet.errors import CompileError, Span
-from cubelet.lang import excerpts
+from cubelet.lang import excerpts, magics
 from cubelet.lang.excerpts import Definition as Definition
 from cubelet.lang.excerpts import Excerpt
 from cubelet.lang.trace import Dynamic, F
@@ -80,6 +80,8 @@ def _read(function: FunctionType) -> str | None:
             _texts[file] = text
             linecache.cache.pop(file, None)
         return _texts[file]
+    if file in magics.FILES:
+        return magics.running_text(function.__code__)
     if file == "<string>" and function.__module__ == "__main__" and (command := _command()):
         _remember(file, command)
     # Python 3.13 keeps the text typed at its prompt apart from that of files.
