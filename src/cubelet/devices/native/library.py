@@ -7,6 +7,7 @@ import itertools
 
 import llvmlite.binding as llvm
 
+from cubelet import host
 from cubelet.targets.llvm.machine import host_machine
 
 _numbers = itertools.count()
@@ -14,8 +15,14 @@ _numbers = itertools.count()
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    # The default linker maps code and constants separately, perhaps out of a 32-bit offset's reach.
-    return llvm.create_lljit_compiler(host_machine().llvm_machine, use_jit_link=True)
+    machine = host_machine()
+    return llvm.create_lljit_compiler(machine.llvm_machine, use_jit_link=machine.compact)
+
+
+@functools.cache
+def _heap() -> dict[str, int]:
+    """A process may hold several C libraries, and Python frees what a kernel allocates."""
+    return {name: host.c_function(name) for name in ("malloc", "calloc", "free")}
 
 
 class Library:
@@ -23,6 +30,8 @@ class Library:
 
     def __init__(self, image: bytes, *symbols: str) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name, address in _heap().items():
+            builder.import_symbol(name, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
         self._tracker = builder.link(_linker(), f"cubelet{next(_numbers)}")

@@ -60,8 +60,10 @@ def write_kernel(function: Function, machine: Machine, span: Sequence[Param] = (
             emit_cube(lanes)
     _finish(lanes, frame)
     width = 32 * machine.lanes
+    # Windows always probes a large frame, and there LLVM would take this for a function's name.
+    probe = "" if machine.windows else '"probe-stack"="inline-asm" '
     kernel = writer.module(
-        f'define ptr @kernel({arguments}, {begin}, {end}) nounwind "probe-stack"="inline-asm" '
+        f"define ptr @kernel({arguments}, {begin}, {end}) nounwind {probe}"
         f'"prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
     )
     return kernel + _FIRST
