@@ -10,6 +10,7 @@ bring PyTorch are tried on the first Python alone, and not at all with --light.
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import shutil
@@ -87,9 +88,12 @@ class Environment:
             self._programs / program, *arguments, cwd=self.folder, env=self._settings | settings
         )
 
-    def install(self, extra: str = "", *others: str) -> None:
-        wanted = f"cubelet{f'[{extra}]' if extra else ''} @ {self._source}"
-        self.run("python", "-m", "pip", "install", wanted, *others)
+    def install(self, checks: Sequence[Check]) -> None:
+        """A check needs the extra of its own name, if there is one."""
+        extras = ",".join(check.__name__ for check in checks if check.__name__ in EXTRAS)
+        wanted = f"cubelet{f'[{extras}]' if extras else ''} @ {self._source}"
+        others = (name for check in checks for name in BESIDE.get(check, ()))
+        self.run("python", "-m", "pip", "install", "--no-compile", wanted, *others)
 
     def script(self, text: str, name: str = "script.py", **settings: str) -> None:
         (self.folder / name).write_text(text, "utf-8")
@@ -107,7 +111,6 @@ class Environment:
 
 
 def plain(there: Environment) -> str:
-    there.install()
     there.script(f"{EXAMPLE}\nimport sys\nassert cb.__file__.startswith(sys.prefix)")
     there.run("python", "-c", EXAMPLE)
     there.run("cubelet", "devices")
@@ -115,7 +118,6 @@ def plain(there: Environment) -> str:
 
 
 def interactive(there: Environment) -> str:
-    there.install("", "pytest", "ipykernel", "nbclient")
     (there.folder / "test_kernel.py").write_text(TEST, "utf-8")
     shutil.copy(ROOT / "tests" / "install" / "test_interactive.py", there.folder)
     there.run("pytest", "test_kernel.py", "test_interactive.py")
@@ -123,18 +125,15 @@ def interactive(there: Environment) -> str:
 
 
 def cuda(there: Environment) -> str:
-    there.install("cuda")
     there.script(EXAMPLE + CUBIN)
     return there.example_on("cuda")
 
 
 def webgpu(there: Environment) -> str:
-    there.install("webgpu")
     return there.example_on("webgpu")
 
 
 def examples(there: Environment) -> str:
-    there.install("examples")
     there.run("python", "examples/kmeans.py", "-k", "4")
     there.run("python", "examples/dask_blocks.py", "--size", "40", "--workers", "1")
     there.run("python", "examples/gpt2.py", "--help")
@@ -142,7 +141,6 @@ def examples(there: Environment) -> str:
 
 
 def torch(there: Environment) -> str:
-    there.install("torch", TORCH)
     there.run("python", "examples/tutorial/04_pytorch_operator.py")
     there.script(COMPILED)
     return ""
@@ -150,22 +148,25 @@ def torch(there: Environment) -> str:
 
 def bench(there: Environment) -> str:
     """The benchmarks import all that they need before they read their options."""
-    there.install("bench", TORCH)
     shutil.copytree(ROOT / "benchmarks", there.folder / "benchmarks")
     there.run("python", "-m", "benchmarks", "--help")
     return ""
 
 
 def test(there: Environment) -> str:
-    """Every test's file is imported, and the tutorials' tests run."""
-    there.install("test")
-    there.run("pytest", ROOT / "tests", "-q", "-p", "no:cacheprovider", "-k", "test_tutorial.py")
+    """Every test's file is imported, and the wheel's own tests run."""
+    there.run("pytest", ROOT / "tests", "-q", "-p", "no:cacheprovider", "-k", "test_wheel.py")
     return ""
 
 
 Check = Callable[[Environment], str]
-LIGHT: list[Check] = [plain, cuda, webgpu, examples, interactive]
+LIGHT: list[Check] = [cuda, webgpu, examples]
 HEAVY: list[Check] = [torch, bench, test]
+BESIDE: dict[Check, list[str]] = {
+    interactive: ["ipykernel", "nbclient", "pytest"],
+    torch: [TORCH],
+    bench: [TORCH],
+}
 
 
 def candidates(version: str, scratch: Path) -> Iterator[str]:
@@ -187,17 +188,19 @@ def find_python(version: str, scratch: Path) -> str | None:
     return None
 
 
-def attempt(python: str, source: str, checks: Sequence[Check], label: str) -> bool:
-    """Whether the checks pass, one after another in one new environment."""
+def attempt(python: str, source: str, label: str, *rounds: Sequence[Check]) -> bool:
+    """Whether all checks pass in one new environment. Each round installs what it needs."""
     with tempfile.TemporaryDirectory(prefix="cubelet-install-") as folder:
-        there = Environment(python, Path(folder), source)
-        for check in checks:
-            try:
-                note = check(there).partition("\n")[0]
-            except Failed as error:
-                print(f"{label}  {check.__name__:12} FAILED\n{error}", flush=True)
-                return False
-            print(f"{label}  {check.__name__:12} ok  {note}".rstrip(), flush=True)
+        try:
+            there = Environment(python, Path(folder), source)
+            for checks in rounds:
+                there.install(checks)
+                for check in checks:
+                    note = check(there).partition("\n")[0]
+                    print(f"{label}  {check.__name__:12} ok  {note}".rstrip(), flush=True)
+        except Failed as error:
+            print(f"{label}  FAILED: {error}", flush=True)
+            return False
     return True
 
 
@@ -209,7 +212,8 @@ def main() -> int:
     if unchecked := set(EXTRAS) - {check.__name__ for check in LIGHT + HEAVY}:
         sys.exit(f"these extras have no check: {sorted(unchecked)}")
 
-    results, heavy = [], [] if options.light else HEAVY
+    results: list[bool] = []
+    heavy = [] if options.light else HEAVY
     with tempfile.TemporaryDirectory(prefix="cubelet-wheel-") as folder:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
         (wheel,) = Path(folder).glob("*.whl")
@@ -217,12 +221,19 @@ def main() -> int:
             if (python := find_python(version, Path(folder))) is None:
                 print(f"{version}  skipped: needs python{version}, or micromamba, mamba or conda")
                 continue
-            # An environment for each extra shows that none leans on another's packages.
-            for check in LIGHT + heavy:
-                results.append(attempt(python, wheel.as_uri(), [check], f"{version}  wheel"))
-            checks = LIGHT + heavy[:1]
-            results.append(attempt(python, f"git+{ROOT.as_uri()}", checks, f"{version}  git  "))
-            heavy = []
+            first = not results
+            attempt_wheel = functools.partial(attempt, python, wheel.as_uri(), f"{version}  wheel")
+            if first:
+                # An environment for each extra shows that none leans on another's packages.
+                results += [
+                    attempt_wheel([check]) for check in [plain, interactive, *LIGHT, *heavy]
+                ]
+            else:
+                results.append(attempt_wheel([plain], [interactive, *LIGHT]))
+            extras = [*LIGHT, *heavy[:1]] if first else LIGHT
+            results.append(
+                attempt(python, f"git+{ROOT.as_uri()}", f"{version}  git  ", [plain], extras)
+            )
     return int(not results or not all(results))
 
 
