@@ -17,6 +17,8 @@ from cubelet.std.maths.exponentials import expm1_near_zero, reduce_by_ln2, scale
 from cubelet.std.maths.pairs import split, split_quotient, split_sum
 from cubelet.std.maths.polynomials import polynomial
 
+__all__ = ["erf", "erfc"]
+
 
 def _like_ufunc(function: Callable[[float], float]) -> Callable[..., Dynamic]:
     """A function from `math`, on arrays, with the result type that NumPy's own would have."""

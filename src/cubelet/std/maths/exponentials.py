@@ -21,6 +21,8 @@ from cubelet.std.maths.coefficients import EXP, EXP2, EXPM1, LN2, ROUGH_EXP2
 from cubelet.std.maths.encoding import FORMATS, rounding_shift, within
 from cubelet.std.maths.polynomials import polynomial
 
+__all__ = ["exp", "exp2", "expm1"]
+
 _LOG2_E = 1 / math.log(2)
 
 

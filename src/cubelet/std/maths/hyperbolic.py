@@ -18,6 +18,8 @@ from cubelet.std.maths.logarithms import log1p
 from cubelet.std.maths.pairs import split_root
 from cubelet.std.maths.polynomials import odd_series
 
+__all__ = ["acosh", "arccosh", "arcsinh", "arctanh", "asinh", "atanh", "cosh", "sinh", "tanh"]
+
 # Past this, neither 1 nor a reciprocal adds anything to a number. Its square still fits f32.
 _HUGE = 2.0**60
 
@@ -81,3 +83,9 @@ def atanh(x: Dynamic) -> Dynamic:
     a = abs(x)
     result = 0.5 * log1p(2 * fma(a, a / (1 - a), a))
     return flip_sign(where(a < 1, result, where(a == 1, math.inf, math.nan)), bits_of(x))
+
+
+# NumPy's other names.
+arccosh = acosh
+arcsinh = asinh
+arctanh = atanh

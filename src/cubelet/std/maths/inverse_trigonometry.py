@@ -25,6 +25,8 @@ from cubelet.std.maths.encoding import (
 from cubelet.std.maths.pairs import split, split_quotient, split_root
 from cubelet.std.maths.polynomials import polynomial
 
+__all__ = ["acos", "arccos", "arcsin", "arctan", "arctan2", "asin", "atan", "atan2"]
+
 
 @func
 def _turned(quarters: Dynamic, factor: Dynamic, large: Dynamic, small: Dynamic) -> Dynamic:
@@ -89,3 +91,10 @@ def atan2(y: Dynamic, x: Dynamic) -> Dynamic:
     ratio = where(isnan(larger), math.nan, where(isinf(smaller), 1, ratio))
     quarters = where(steep, 1, where(signbit(x), x.dtype(2), 0))
     return flip_sign(_arctangent(ratio, quarters, steep != signbit(x)), bits_of(y))
+
+
+# NumPy's other names.
+arccos = acos
+arcsin = asin
+arctan = atan
+arctan2 = atan2

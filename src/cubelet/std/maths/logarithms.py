@@ -27,6 +27,8 @@ from cubelet.std.maths.exponentials import exp
 from cubelet.std.maths.pairs import head_of, split, split_quotient, split_sum
 from cubelet.std.maths.polynomials import ByType, polynomial
 
+__all__ = ["log", "log1p", "log2", "log10", "logaddexp"]
+
 
 @func
 def _nearest_exponent(x: Dynamic) -> tuple[Dynamic, Dynamic]:

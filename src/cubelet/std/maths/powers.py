@@ -31,6 +31,8 @@ from cubelet.std.maths.logarithms import log2, split_log2
 from cubelet.std.maths.pairs import head_of, split, split_root
 from cubelet.std.maths.polynomials import polynomial
 
+__all__ = ["cbrt", "hypot", "pow", "power", "rsqrt"]
+
 
 def _integer_power(base: Dynamic, exponent: Dynamic) -> Dynamic:
     # As with Python's `**`, a negative literal exponent gives a float.
@@ -115,3 +117,7 @@ def hypot(x: Dynamic, y: Dynamic) -> Dynamic:
     head, tail = split_root(fma(long, long, short * short))
     result = where(isnan(larger), larger, ldexp(head + tail, exponent))
     return where(isinf(x) | isinf(y), math.inf, result)
+
+
+# NumPy's other name.
+pow = power

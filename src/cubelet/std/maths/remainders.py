@@ -28,6 +28,8 @@ from cubelet.std.maths.integer_forms import on_integers
 from cubelet.std.maths.pairs import split, split_quotient
 from cubelet.std.primitives import shift_left, shift_right, truncate
 
+__all__ = ["floor_divide", "fmod", "mod", "remainder"]
+
 
 @func
 def _as_integer(x: Dynamic) -> Dynamic:
@@ -105,3 +107,7 @@ def floor_divide(x: Dynamic, y: Dynamic) -> Dynamic:
     infinite = is_zero(y) & ~is_zero(x) & ~isnan(x)
     result = where(isnan(rest), where(infinite, x.dtype(math.inf), math.nan), result)
     return flip_sign(result, bits_of(x) ^ bits_of(y))
+
+
+# NumPy's other name.
+mod = remainder

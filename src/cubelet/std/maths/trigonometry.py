@@ -40,6 +40,8 @@ from cubelet.std.maths.pairs import split_quotient, split_sum
 from cubelet.std.maths.polynomials import odd_series, polynomial
 from cubelet.std.primitives import shift_left, shift_right
 
+__all__ = ["cos", "degrees", "radians", "sin", "tan"]
+
 # The word before the point comes first, for angles whose lowest bit is worth less than 1.
 _TWO_OVER_PI = {
     dtype: np.array([0, *words], FORMATS[dtype].unsigned.dtype)
