@@ -1,7 +1,9 @@
 """A rehearsal compiles launches without making them."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,3 +95,86 @@ def test_it_does_without_threads_once_python_is_ending(monkeypatch):
     with Shelf() as shelf, rehearsing():
         cb.kernel(fill).over(4)(np.zeros(4, "f4"), 74)
     assert len(shelf.loaded) == 1
+
+
+def test_ctrl_c_does_not_wait_for_the_compiler_and_leaves_launches_working(monkeypatch):
+    started, allowed, ended = (threading.Event() for _ in range(3))
+    to_cubin = nvrtc.to_cubin
+
+    def slowly(*arguments, **keywords):
+        started.set()
+        allowed.wait(60)
+        ended.set()
+        return to_cubin(*arguments, **keywords)
+
+    monkeypatch.setattr(nvrtc, "to_cubin", slowly)
+    kernel, x, shelf = cb.kernel(fill), np.zeros(4, "f4"), Shelf()
+    with pytest.raises(KeyboardInterrupt), shelf, rehearsing():
+        kernel.over(4)(x, 75)
+        started.wait(60)
+        raise KeyboardInterrupt
+    assert started.is_set() and not ended.is_set()
+    allowed.set()
+    with shelf, rehearsing():
+        kernel.over(4)(x, 75)
+    with cb.device("cpu"):
+        kernel.over(4)(x, 75)
+    assert len(shelf.loaded) == 1 and x.tolist() == [75] * 4
+
+
+# Another thread is rehearsing, and its compiler has started and waits for `allowed`.
+UNDER_WAY = """
+    import signal, threading
+    from runtime.test_rehearsals import Shelf, fill, nvrtc, rehearsing
+
+    started, allowed, to_cubin = threading.Event(), threading.Event(), nvrtc.to_cubin
+
+    def slowly(*arguments, **keywords):
+        started.set()
+        allowed.wait()
+        return to_cubin(*arguments, **keywords)
+
+    def rehearse(value):
+        with Shelf() as shelf, rehearsing():
+            for k in value, value + 1:
+                cb.kernel(fill).over(4)(np.zeros(4, "f4"), k)
+        print(len(shelf.loaded), flush=True)
+
+    nvrtc.to_cubin = slowly
+    (thread := threading.Thread(target=rehearse, args=(80,))).start()
+    started.wait()
+"""
+
+
+@pytest.fixture
+def under_way(python, tmp_path):
+    environment = {"PYTHONPATH": Path(__file__).parent.parent, "CUBELET_CACHE_DIR": tmp_path / "c"}
+    return lambda script: python(UNDER_WAY + script, **environment).split()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_during_one_launches_and_exits(under_way):
+    script = """
+    if not (pid := os.fork()):
+        signal.alarm(120)
+        cb.kernel(fill).over(4)(x := np.zeros(4, "i4"), 5)
+        sys.exit(int(x.sum()))
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    allowed.set()
+    """
+    assert under_way(script) == ["20", "2"]
+
+
+def test_one_that_is_under_way_at_the_exit_is_finished(under_way):
+    script = """
+    import concurrent.futures.thread, time
+
+    def allow_at_exit():
+        # Python first waits for the compiler's threads, and they take no more work from then on.
+        while not concurrent.futures.thread._shutdown:
+            time.sleep(0.01)
+        allowed.set()
+
+    threading.Thread(target=allow_at_exit).start()
+    """
+    assert under_way(script) == ["2"]

@@ -3,6 +3,9 @@
 Each thread lists its operations on a tape. A tape runs whole: when a value on it is read, when
 memory that it reads may be written, when it has grown long, or when a device is waited for.
 It runs in the context in which it began, so that its launches go to that stream or graph.
+
+Python raises Ctrl-C only at a call or a loop. So neither comes between the changes to a tape's
+`entries` and its `cells`, which must stay in step.
 """
 
 from __future__ import annotations
@@ -108,11 +111,12 @@ class Tape:
         return self.add_input(buffer, cell) if slot is None else slot
 
     def add_input(self, buffer: Buffer, cell: Cell) -> int:
-        slot = self.inputs[buffer] = len(self.entries)
         form = buffer.device, buffer.dtype, buffer.shape, (), buffer._address % VECTOR_BYTES
         node = shared(Input, *form)
-        self.entries.append((node,))
-        self.cells.append(weakref.ref(cell))
+        link = weakref.ref(cell)
+        slot = self.inputs[buffer] = len(self.entries)
+        self.entries += ((node,),)
+        self.cells.append(link)
         self._held += node.nbytes
         if self._held > _ORPHAN_BYTES and len(self.inputs) > _ORPHANS:
             sizes = [x.nbytes for x, k in self.inputs.items() if self._is_orphan(x, k)]
@@ -266,9 +270,10 @@ def record(node: Node, operands: Sequence[Dynamic], cell: Cell | None = None) ->
             return record(node, operands, cell)
         if cell is None:
             cell = Cell()
+        link, whole = weakref.ref(cell), tuple(entry)
         cell.slot, cell.tape, cell.buffer = len(entries), tape, None
-        tape.cells.append(weakref.ref(cell))
-        entries.append(tuple(entry))
+        entries += (whole,)
+        tape.cells.append(link)
         if tape.urgent:
             tape.run()
     return cell
@@ -305,7 +310,7 @@ def store(node: Map, value: Cell | float, target: Cell) -> None:
             operands.append(
                 tape.inputs[buffer] if buffer in tape.inputs else tape.add_input(buffer, target)
             )
-        tape.entries.append((node, *operands))
+        tape.entries += ((node, *operands),)
         tape.cells.append(_NO_CELL)
         tape.run()
 
@@ -320,13 +325,15 @@ def call(node: Call, operands: Sequence[Cell], results: Sequence[Node]) -> list[
         if tape.graph is _CLOSED:
             return call(node, operands, results)
         cells, first = list[Cell](), len(tape.entries)
-        tape.cells.append(_NO_CELL)
-        tape.entries.append((node, *slots))
+        entries: list[Entry] = [(node, *slots)]
+        links = [_NO_CELL]
         for result in results:
             cells.append(cell := Cell())
-            cell.slot, cell.tape = len(tape.entries), tape
-            tape.cells.append(weakref.ref(cell))
-            tape.entries.append((result, first))
+            cell.slot, cell.tape = first + len(entries), tape
+            links.append(weakref.ref(cell))
+            entries.append((result, first))
+        tape.entries += entries
+        tape.cells += links
         if tape.urgent:
             tape.run()
     return cells

@@ -39,7 +39,8 @@ def rehearsing() -> Iterator[None]:
     finally:
         observers.active.remove(rehearsal)
         observers.rehearsal.reset(token)
-        threads.shutdown(cancel_futures=True)
+        # After Ctrl-C, what is being compiled goes on to the disk cache, and nobody waits for it.
+        threads.shutdown(wait=False, cancel_futures=True)
     with compilation():
         for load in rehearsal.loads.values():
             load()

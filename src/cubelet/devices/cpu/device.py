@@ -6,12 +6,13 @@ import ctypes
 from ctypes import c_char_p, c_int64, c_void_p
 
 from cubelet import host
+from cubelet.devices.cpu import interrupts
 from cubelet.devices.cpu.pool import Pool, thread_count
 from cubelet.devices.device import CompilingDevice, Device
 from cubelet.devices.native.library import Library
 from cubelet.devices.work import Faults, Uses
 from cubelet.errors import DeviceError, Error
-from cubelet.targets.llvm.kernel import NO_MEMORY
+from cubelet.targets.llvm.kernel import NO_MEMORY, STOPPED
 from cubelet.targets.llvm.machine import host_machine
 from cubelet.targets.llvm.memory import RECORD_BYTES
 from cubelet.targets.llvm.target import CpuTarget
@@ -28,10 +29,13 @@ class _Program:
         # With no argument types, ctypes passes bytes and an int as they are, in half the time.
         self._first = ctypes.CFUNCTYPE(c_void_p)(self._library.address("first"))
         self._alone, self._grain = artifact.facts["alone"], artifact.facts["grain"]
+        self._stops, self._brief = artifact.facts["stops"], artifact.facts["brief"]
 
     def launch(
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults, uses: Uses
     ) -> None:
+        if self._stops:
+            arguments += interrupts.NEVER if count <= self._brief else interrupts.flag()
         if count <= self._alone:
             record = self._first(arguments, count)
         elif self._pool.threads == 1:
@@ -42,7 +46,10 @@ class _Program:
             raise _error(record, faults)
 
 
-def _error(record: int, faults: Faults) -> Error:
+def _error(record: int, faults: Faults) -> Error | KeyboardInterrupt:
+    if record == STOPPED:
+        # Python has raised its own by now, unless that was swallowed, as in a finaliser.
+        return KeyboardInterrupt()
     if record == NO_MEMORY:
         return DeviceError(f"there is no memory left for the arrays of kernel '{faults.kernel}'")
     site, *words = (c_int64 * (RECORD_BYTES // 8)).from_address(record)

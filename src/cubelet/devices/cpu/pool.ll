@@ -44,7 +44,7 @@ compare:
   store i64 %least, ptr %first.at
   store atomic i64 0, ptr %lock release, align 8
   %address = ptrtoint ptr %lost to i64
-  %allocated = icmp ugt i64 %address, 1
+  %allocated = icmp ugt i64 %address, 2  ; not NO_MEMORY or STOPPED
   br i1 %allocated, label %drop, label %done
 drop:
   %release = call ptr @function(ptr %pool, i64 17)

@@ -15,11 +15,8 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 
 from cubelet import host
-from cubelet.devices.native.library import Library
+from cubelet.devices.native.library import Library, keep_forever, permanent
 from cubelet.errors import DeviceError
-from cubelet.targets import cache
-from cubelet.targets.llvm.machine import host_machine
-from cubelet.targets.target import Artifact
 
 # About 100 microseconds of yielding: enough to bridge launches that follow one another.
 _SPINS = 400
@@ -53,21 +50,10 @@ def thread_count() -> int:
     return int(text)
 
 
-def _keep_forever(value: object) -> None:
-    # The workers are still running while the interpreter clears its modules at exit.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
 @functools.cache
 def _library() -> Library:
-    machine = host_machine()
     text = importlib.resources.files(__package__).joinpath("pool.ll").read_text()
-    artifact = cache.fetch(
-        cache.key(text, machine.key), lambda: Artifact(machine.assemble(text), {})
-    )
-    library = Library(artifact.code, "share", "serve")
-    _keep_forever(library)
-    return library
+    return permanent(text, "share", "serve")
 
 
 def _start(threads: int) -> Share:
@@ -75,7 +61,7 @@ def _start(threads: int) -> Share:
     names = ("PyThread_acquire_lock", "PyThread_release_lock", "sched_yield", "free")
     pool = _Pool(count=len(workers), workers=workers, spins=_SPINS)
     pool.functions[:] = [host.c_function(name) for name in names]
-    _keep_forever(pool)
+    keep_forever(pool)
     new_lock = ctypes.PYFUNCTYPE(c_void_p)(host.c_function("PyThread_allocate_lock"))
     acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(pool.functions[0])
     serve = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(library.address("serve"))

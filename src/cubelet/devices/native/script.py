@@ -15,6 +15,7 @@ from cubelet import host
 from cubelet.devices.native.integers import Integers, pointer
 from cubelet.devices.native.library import Library
 from cubelet.devices.scripts import Field, Script, Submission
+from cubelet.targets.llvm import ctrl_c
 from cubelet.targets.llvm.machine import host_machine
 
 # A PyMethodDef: the name, the code, the calling convention, and no docstring.
@@ -121,7 +122,7 @@ def _returning(constant: bool | None) -> list[str]:
 
 
 def _built_in(text: str) -> object:
-    with host.back_end_lock:
+    with host.back_end_lock, ctrl_c.held_back():
         library = Library(host_machine().assemble(text), "run")
     # The function keeps this as its `self`, and reads it while being freed. So it has to be bytes,
     # which the garbage collector cannot clear first.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from cubelet.ir.nodes import Function
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.gpu import lower_for_gpu
 from cubelet.passes.pipeline import optimise
+from cubelet.targets.apart import interruptible
 from cubelet.targets.cuda import header, nvrtc, tensor_maps
 from cubelet.targets.cuda.kernel import KernelWriter
 from cubelet.targets.cuda.profile import STORED, Profile
@@ -55,7 +57,10 @@ class CudaTarget:
         tables, fast_math = writer.memory.tables, function.fast_math
 
         def finish() -> Artifact:
-            cubin = nvrtc.to_cubin(source, architecture, fast_math=fast_math)
+            compiler = functools.partial(
+                nvrtc.to_cubin, architecture=architecture, fast_math=fast_math
+            )
+            cubin = interruptible(compiler, source)
             return Artifact(b"\0".join((*head, cubin)), facts, tables)
 
         return finish

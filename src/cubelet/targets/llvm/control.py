@@ -10,6 +10,7 @@ from cubelet.ir.nodes import Block, Op, Operation, Undefined, Value
 from cubelet.ir.queries import carried, outputs
 from cubelet.targets.llvm import arithmetic, memory, planes, signals
 from cubelet.targets.llvm.lanes import Lanes
+from cubelet.targets.llvm.stopping import may_run_long
 from cubelet.targets.llvm.text import Operand, Phi, zero
 
 
@@ -130,6 +131,8 @@ def _loop(lanes: Lanes, op: Op) -> list[Operand]:
     phis = [Phi(writer, operand) for operand in first]
     for (argument, _, _), phi in zip(pairs, phis, strict=False):
         lanes.bind(argument, phi.value)
+    if may_run_long(op):
+        lanes.stopping.look()
     if diverges:
         lanes.mask = lanes.from_carried(phis[len(pairs)].value)
     _body(lanes, body)

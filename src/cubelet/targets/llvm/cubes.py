@@ -21,6 +21,7 @@ from cubelet.passes.uniformity import Level, Uniformity
 from cubelet.targets.llvm import control
 from cubelet.targets.llvm.lanes import Binding, Lanes
 from cubelet.targets.llvm.signals import Scheduler, has_ended
+from cubelet.targets.llvm.stopping import may_run_long
 from cubelet.targets.llvm.text import Lines, Operand, number, numbers, zero
 
 _RECOMPUTE_DEPTH = 6
@@ -284,6 +285,8 @@ class _Cube:
         head, after = writer.label("loop"), writer.label("after")
         writer.jump(head)
         writer.start(head)
+        if may_run_long(op):
+            self.lanes.stopping.look()
         self.receive(body.arguments)
         self.unrolled = unroll
         again = self.block(body, moves, body.yields[0])

@@ -1,14 +1,16 @@
 """The LLVM function for a kernel: `ptr kernel(ptr arguments, i64 begin, i64 end)`.
 
 It runs the cubes, or in an `over` launch the units, from `begin` up to `end`, which is more.
-It returns null, or a fault record that the caller frees, or `NO_MEMORY`.
+It returns null, or a fault record that the caller frees, or `NO_MEMORY`, or `STOPPED`.
 `ptr first(ptr arguments, i32 count)` runs it from 0, and is much quicker to call through ctypes.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Sequence
 
+from cubelet.ir import ops
 from cubelet.ir.attributes import Position
 from cubelet.ir.nodes import Function, Param
 from cubelet.passes.strides import Strides
@@ -16,10 +18,11 @@ from cubelet.targets.llvm.cubes import emit_cube
 from cubelet.targets.llvm.lanes import POINTER, Lanes
 from cubelet.targets.llvm.machine import Machine
 from cubelet.targets.llvm.memory import RECORD_BYTES
+from cubelet.targets.llvm.stopping import may_run_long
 from cubelet.targets.llvm.text import Lines, Operand, number, zero
 from cubelet.targets.target import ArgumentLayout
 
-NO_MEMORY = 1
+NO_MEMORY, STOPPED = 1, 2
 # A frame larger than this comes from the heap, since a thread's stack may be small.
 _STACK_BYTES = 96 << 10
 _ALIGNMENT = 64
@@ -31,6 +34,14 @@ define ptr @first(ptr %arguments, i32 %count) nounwind {
 }
 """
 _STRIDES: dict[Hashable, int] = {Position.UNIT: 1, Position.LANE: 1}
+
+
+def can_stop(function: Function, span: Sequence[Param]) -> bool:
+    """Whether the kernel takes the address of a flag after its arguments."""
+    loops = [op for op in function.body.walk() if op.kind is ops.LOOP]
+    if span:
+        return any(map(may_run_long, loops))
+    return bool(loops) or function.grid.index.bits == 64
 
 
 def write_kernel(function: Function, machine: Machine, span: Sequence[Param] = ()) -> str:
@@ -53,12 +64,16 @@ def write_kernel(function: Function, machine: Machine, span: Sequence[Param] = (
                 param,
                 writer.load(lanes.form(param), writer.offset("i8", arguments, number(offset))),
             )
-    if span:
+    if stops := can_stop(function, span):
+        end_of_arguments = ArgumentLayout([p for p in function.params if p not in span]).size
+        lanes.stopping.flag = writer.load(
+            POINTER, writer.offset("i8", arguments, number(end_of_arguments))
+        )
+    with contextlib.nullcontext(lanes.cube) if span else writer.counting(*ends) as lanes.cube:
+        if stops:
+            lanes.stopping.look()
         emit_cube(lanes)
-    else:
-        with writer.counting(*ends) as lanes.cube:
-            emit_cube(lanes)
-    _finish(lanes, frame)
+    _finish(lanes, frame, stops)
     width = 32 * machine.lanes
     # Windows always probes a large frame, and there LLVM would take this for a function's name.
     probe = "" if machine.windows else '"probe-stack"="inline-asm" '
@@ -69,7 +84,7 @@ def write_kernel(function: Function, machine: Machine, span: Sequence[Param] = (
     return kernel + _FIRST
 
 
-def _finish(lanes: Lanes, frame: Lines) -> None:
+def _finish(lanes: Lanes, frame: Lines, stops: bool) -> None:
     writer, word = lanes.writer, number(0, "i64")
     with writer.at(frame):
         heap, record = _lay_out(lanes), lanes.fault_record
@@ -98,6 +113,11 @@ def _finish(lanes: Lanes, frame: Lines) -> None:
     writer.do("ret ptr null")
     writer.start("no_memory")
     writer.do(f"ret ptr inttoptr (i64 {NO_MEMORY} to ptr)")
+    if stops:
+        writer.start(lanes.stopping.label)
+        if heap is not None:
+            writer.call("free", None, [heap])
+        writer.do(f"ret ptr inttoptr (i64 {STOPPED} to ptr)")
 
 
 def _lay_out(lanes: Lanes) -> Operand | None:

@@ -13,6 +13,7 @@ from cubelet.ir.nodes import TRUE, Const, Function, Storage, Undefined, Value
 from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
 from cubelet.targets.llvm.machine import Machine
+from cubelet.targets.llvm.stopping import Stopping
 from cubelet.targets.llvm.text import (
     Lines,
     Operand,
@@ -57,6 +58,7 @@ class Lanes:
         self.fetch: Callable[[Value], Binding] = self.bindings.__getitem__
         self.cube = self.plane = number(0, element_type(function.grid.index))
         self.planes_share_locals = True
+        self.stopping = Stopping(self.writer)
         self.fault_record: Operand | None = None
         self._storage: dict[Storage, Operand] = {}
 

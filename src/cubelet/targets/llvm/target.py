@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
 from cubelet.ir import ops
@@ -16,12 +18,19 @@ from cubelet.passes.loops import hoist_invariants, lower_counted_loops
 from cubelet.passes.peeling import peel_strided_loops
 from cubelet.passes.pipeline import checked, optimise
 from cubelet.passes.sweeping import sweep
-from cubelet.targets.llvm.kernel import write_kernel
+from cubelet.targets.apart import interruptible, is_large
+from cubelet.targets.llvm import ctrl_c
+from cubelet.targets.llvm.kernel import can_stop, write_kernel
 from cubelet.targets.llvm.machine import Machine
 from cubelet.targets.target import Artifact
 
 # About what it costs to share a launch with other threads, in operations on a register.
 _HANDOVER = 20_000
+
+
+def _assemble(machine: Machine, text: str) -> bytes:
+    with ctrl_c.held_back():
+        return machine.assemble(text)
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,9 @@ class CpuTarget:
 
     def compile(self, function: Function) -> Artifact:
         text, facts = self._lower(function)
-        return Artifact(self.machine.assemble(text), facts)
+        # A copy has none of LLVM's objects, which do not pickle.
+        machine = dataclasses.replace(self.machine) if is_large(text) else self.machine
+        return Artifact(interruptible(functools.partial(_assemble, machine), text), facts)
 
     def code(self, function: Function) -> str:
         return self._lower(function)[0]
@@ -63,7 +74,9 @@ class CpuTarget:
         # A loop may take any time, so two items of work are already worth sharing.
         unbounded = ops.FOR in kinds or ops.LOOP in kinds
         alone = grain if unbounded else max(grain, int(_HANDOVER / (planes * (len(kinds) + 1))))
-        return write_kernel(function, self.machine, span), {"grain": grain, "alone": alone}
+        facts = {"grain": grain, "alone": alone, "brief": 0 if unbounded else alone}
+        facts["stops"] = int(can_stop(function, span))
+        return write_kernel(function, self.machine, span), facts
 
     def _registers_per_value(self, function: Function) -> int:
         """How many registers' worth of an `over` launch's units to run at once.
