@@ -18,7 +18,7 @@ from cubelet.ir.nodes import Const, Value, const
 from cubelet.lang import dtypes
 from cubelet.lang.evaluator import calls, expressions, natives
 from cubelet.lang.evaluator.flow import Cell, merged_type, same_scalar
-from cubelet.lang.evaluator.frames import Closure, Frame
+from cubelet.lang.evaluator.frames import MAX_UNROLL, Closure, Frame
 from cubelet.lang.fingerprint import fingerprint, is_sealed
 from cubelet.lang.trace import Dynamic, emit
 from cubelet.lang.values import storage
@@ -190,6 +190,12 @@ def _positions(frame: Frame, count: int, key: Dynamic) -> tuple[list[Value], Val
     """For each position, whether a run-time index names it; and whether it names any."""
     if not count:
         raise CompileError("an empty sequence cannot be indexed")
+    if count > MAX_UNROLL:
+        raise CompileError(
+            f"a run-time index cannot choose among more than {MAX_UNROLL} values",
+            "keep them in a tensor",
+        )
+    frame.evaluation.step(count)
     index = frame.evaluation.trace.grid.index
     found, inside = check_indices("a sequence", {0: _as_index(key)}, [const(index, count)])
     return [both(inside, emit(ops.EQ, found[0], const(index, k))) for k in range(count)], inside

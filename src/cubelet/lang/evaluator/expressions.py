@@ -230,7 +230,7 @@ def _generate(frame: Frame, node: _Comprehension) -> Iterator[Dynamic]:
     def walk(level: int, iterable: Dynamic) -> Iterator[Dynamic]:
         generator = node.generators[level]
         inner.at(generator.iter)
-        for item in natives.unrolled(inner, iterable):
+        for item in natives.iterations(inner, iterable):
             statements.assign(inner, generator.target, item)
             if not all(_keeps(inner, condition) for condition in generator.ifs):
                 continue

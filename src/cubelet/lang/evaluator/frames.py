@@ -82,9 +82,12 @@ class Evaluation:
     frame: Frame | None = None
     steps: int = 0
 
-    def step(self) -> None:
-        self.steps += 1
-        if self.steps > MAX_STEPS:
+    def step(self, count: int = 1) -> None:
+        self.steps += count
+        self.require_room(0)
+
+    def require_room(self, steps: int) -> None:
+        if self.steps + steps > MAX_STEPS:
             raise CompileError(
                 f"the kernel unrolls and inlines to more than {MAX_STEPS} statements",
                 "use a run-time loop, 'for i in range(n)', in place of an unrolled one",
@@ -112,14 +115,20 @@ class Frame:
         self.flow = self.evaluation.flow
         self._spans: dict[ast.AST, Span] = {}
         self._file = file_of(self.function)
-        self._library = str(self.function.__module__).startswith("cubelet.")
+        self.in_library = str(self.function.__module__).startswith("cubelet.")
 
     def at(self, node: ast.expr | ast.stmt | ast.pattern) -> None:
         """Say that what is emitted or raised next comes from `node`."""
         if (span := self._spans.get(node)) is None:
             end = node.end_col_offset if node.end_lineno == node.lineno else None
             span = self._spans[node] = Span(
-                self._file, node.lineno, node.col_offset, end, self.name, self.caller, self._library
+                self._file,
+                node.lineno,
+                node.col_offset,
+                end,
+                self.name,
+                self.caller,
+                self.in_library,
             )
         self.evaluation.trace.builder.span = span
 

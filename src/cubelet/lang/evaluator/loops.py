@@ -122,7 +122,7 @@ def for_(frame: Frame, node: ast.For) -> None:
             _count(frame, node, breaks, iterable, lambda i: i)
         else:
             inner = iterable.iterable if isinstance(iterable, _Unrolled) else iterable
-            for item in natives.unrolled(frame, inner):
+            for item in natives.iterations(frame, inner):
                 frame.at(node.iter)
                 frame.flow.within("'for'", functools.partial(_iteration, frame, node, breaks, item))
         statements.execute(frame, node.orelse)

@@ -14,6 +14,8 @@ from cubelet.lang.fingerprint import Reader
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.runtime import Runtime, Unusable, describe, resolved
 
+# The statements that an unrolled loop must have made for the rest of it to be foreseen.
+_JUDGED_FROM = 10_000
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _MUTATORS = frozenset(
     "append extend insert pop remove clear sort reverse update setdefault popitem add discard "
@@ -206,3 +208,21 @@ def unrolled(frame: Frame, iterable: Dynamic) -> Iterator[Dynamic]:
         frame.evaluation.step()
         yield resolved(item)
     raise _too_many()
+
+
+def iterations(frame: Frame, iterable: Dynamic) -> Iterator[Dynamic]:
+    """`unrolled`, for a loop. One that is bound to pass a limit is refused long before it does.
+
+    That is judged only of a loop that is large already, and whose iterations have all been alike.
+    """
+    evaluation, sizes = frame.evaluation, set[int]()
+    sized = isinstance(iterable, range | tuple | list | np.ndarray) and not frame.in_library
+    start = before = evaluation.steps
+    for done, item in enumerate(unrolled(frame, iterable), 1):
+        yield item
+        sizes.add(size := evaluation.steps - before)
+        before = evaluation.steps
+        if sized and done > 1 and len(sizes) == 1 and before - start > _JUDGED_FROM:
+            if len(iterable) > MAX_UNROLL:
+                raise _too_many()
+            evaluation.require_room(size * (len(iterable) - done))
