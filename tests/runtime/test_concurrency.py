@@ -147,14 +147,110 @@ def test_kernels_and_arrays_can_be_sent_to_a_spawned_process(python):
     assert python(KERNEL + script) == "[0 2 4]"
 
 
-def test_a_process_exits_while_a_daemon_thread_launches(python):
-    script = """
-    def forever():
-        while right(1):
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "work", ["right(1)", "right(k := k + 1)", "(cb.zeros(9) + 1).numpy().all()"]
+)
+def test_a_process_exits_while_a_daemon_thread_works(device, python, work):
+    script = f"""
+    def forever(k=1):
+        while {work}:
             started.set()
 
     started = threading.Event()
     threading.Thread(target=forever, daemon=True).start()
-    print(started.wait())
+    print(started.wait(120))
     """
-    assert python(KERNEL + script, CUBELET_THREADS=3) == "True"
+    assert python(KERNEL + script, CUBELET_THREADS=3, CUBELET_DEVICE=device.name) == "True"
+
+
+def test_a_process_exits_while_a_daemon_thread_is_in_an_endless_launch(python):
+    script = """
+    import time
+
+    @cb.kernel
+    def endless(started):
+        while True:
+            cb.atomic_store(started, 0, 1)
+
+    started = np.zeros(1, "i4")
+    threading.Thread(target=endless[8, 8], args=(started,), daemon=True).start()
+    while not started[0]:
+        time.sleep(0.01)
+    print("leaving")
+    """
+    assert python(KERNEL + script, CUBELET_THREADS=3) == "leaving"
+
+
+@pytest.mark.sampled
+def test_a_process_exits_quietly_with_launches_queued_and_arrays_pending(device, python):
+    script = """
+    x = cb.zeros(100_000, cb.i32)
+    with cb.Stream():
+        for _ in range(50):
+            fill.over(len(x))(x, 1)
+    pending = cb.array.sum(x * 2)
+    sys.exit(7)
+    """
+    done = python.finish(python.start(python.write(KERNEL + script), CUBELET_DEVICE=device.name))
+    assert (done.returncode, done.stderr) == (7, "")
+
+
+@needs_fork
+def test_a_child_forked_during_another_threads_compilation_collects_garbage(python):
+    script = """
+    import gc
+    from cubelet.runtime.kernel import compilation
+
+    def compile_slowly():
+        with compilation():
+            meeting.wait()
+            meeting.wait()
+
+    meeting = threading.Barrier(2)
+    threading.Thread(target=compile_slowly).start()
+    meeting.wait()
+    print(gc.isenabled(), in_child(lambda: right(2) and gc.isenabled()))
+    meeting.wait()
+    """
+    assert python(KERNEL + script) == "False 0"
+
+
+@needs_fork
+def test_a_fork_while_another_thread_computes_arrays_keeps_those_that_are_pending(python):
+    script = """
+    def churn():
+        while not done.is_set():
+            theirs[0] = cb.array.arange(4) * 3
+            started.set()
+            (theirs[0] + 1).numpy()
+
+    def child():
+        return (mine + theirs[0]).numpy().tolist() == [0, 5, 10, 15]
+
+    started, done, theirs = threading.Event(), threading.Event(), [None]
+    (thread := threading.Thread(target=churn)).start()
+    started.wait()
+    mine = cb.array.arange(4) * 2
+    print(sum(in_child(child) for _ in range(8)), child())
+    done.set()
+    thread.join()
+    """
+    assert python(KERNEL + script) == "0 True"
+
+
+@needs_fork
+def test_an_array_pending_on_vulkan_spoils_none_on_a_forked_childs_cpu(vulkan, python):
+    script = """
+    def child():
+        y = cb.array.ones(2, device="cpu") * 3
+        if y.numpy().tolist() == [3, 3]:
+            try:
+                pending.numpy()
+            except cb.DeviceError as error:
+                return "spawn" in str(error)
+
+    pending = cb.zeros(2) + 1
+    print(in_child(child), pending.numpy())
+    """
+    assert python(KERNEL + script, CUBELET_DEVICE="vulkan") == "0 [1. 1.]"

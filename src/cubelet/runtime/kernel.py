@@ -37,26 +37,35 @@ _MOST_PER_KEY = 8
 _MOST_LAUNCHERS = 4
 
 _compiling = threading.RLock()
+# Whether a compilation has turned the garbage collector off.
+_collector_paused = False
 
 
-def _new_lock() -> None:
-    global _compiling
+def _after_fork() -> None:
+    """The thread that was compiling is gone."""
+    global _compiling, _collector_paused
     _compiling = threading.RLock()
+    if _collector_paused:
+        _collector_paused = False
+        gc.enable()
 
 
-host.after_fork(_new_lock)
+host.after_fork(_after_fork)
 
 
 @contextlib.contextmanager
 def compilation() -> Iterator[None]:
+    global _collector_paused
     with _compiling, deep_recursion():
         # Full collections would walk the growing IR again and again, making the time quadratic.
         collecting = gc.isenabled()
-        gc.disable()
         try:
+            _collector_paused |= collecting
+            gc.disable()
             yield
         finally:
             if collecting:
+                _collector_paused = False
                 gc.enable()
 
 

@@ -41,8 +41,9 @@ class Context:
         self._recordings = Recordings(connection, self._pipelines.layout)
         self._clock = Clock(connection, self._queue)
         self.stamp = self._clock.stamp
+        # Inside `with calling:` no other thread closes the device, or unmaps its memory.
+        self.calling = connection
         # Every launch calls these, so they skip a level of forwarding.
-        self.check = connection.check
         self.allocate = self._local.allocate
         self.dispatch = self._queue.dispatch
         self.replay = self._queue.replay

@@ -62,8 +62,7 @@ class _FaultRecord:
         self.lock = threading.RLock()
 
     def sync(self) -> None:
-        self._context.check()
-        with self.lock:
+        with self._context.calling, self.lock:
             self._context.sync()
             kernels, self.kernels = self.kernels, {}
             if not self.words[0]:
@@ -75,9 +74,9 @@ class _FaultRecord:
 
     def poll(self) -> None:
         """Raise a fault that has already been recorded."""
-        self._context.check()
-        if self.words[0]:
-            self.sync()
+        with self._context.calling:
+            if self.words[0]:
+                self.sync()
 
 
 class _Program:
@@ -99,8 +98,7 @@ class _Program:
         self, arguments: bytes, extents: tuple[int, ...], count: int, faults: Faults, uses: Uses
     ) -> None:
         context, record = self._context, self._faults
-        context.check()
-        with record.lock:
+        with context.calling, record.lock:
             if record.words[0] or len(record.kernels) > MOST_UNSYNCED:
                 record.sync()
             record.kernels[faults.number] = faults
@@ -142,8 +140,7 @@ class _Sequence:
 
     def run(self) -> None:
         record = self._faults
-        self._context.check()
-        with record.lock:
+        with self._context.calling, record.lock:
             if record.words[0] or len(record.kernels) > MOST_UNSYNCED:
                 record.sync()
             record.kernels |= self._kernels
