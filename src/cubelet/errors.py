@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import unicodedata
 from dataclasses import dataclass, field
 
 
@@ -49,13 +50,19 @@ class Span:
         return f"{os.path.basename(self.file)}:{self.line}, in {self.function}"
 
     def _excerpt(self) -> list[str]:
-        raw = self.source_line().rstrip().encode()
+        raw = self.source_line().rstrip().replace("\t", " ").encode()
         text = raw.decode().lstrip()
         if not text:
             return []
-        lead = len(raw[: self.start].decode(errors="ignore").lstrip())
-        width = len(raw[self.start : self.end].decode(errors="ignore"))
+        lead = _columns(raw[: self.start].decode(errors="ignore").lstrip())
+        width = _columns(raw[self.start : self.end].decode(errors="ignore"))
         return [f"      {text}", f"      {' ' * lead}{'^' * max(width, 1)}"]
+
+
+def _columns(text: str) -> int:
+    """A terminal gives most East Asian characters two columns, and a combining mark none."""
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
 
 
 def debugging() -> bool:

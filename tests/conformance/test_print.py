@@ -174,3 +174,18 @@ def test_what_cannot_be_printed_or_compared_is_a_compile_error(show, message):
 
     with pytest.raises(cb.CompileError, match=message):
         run.over(1)(np.zeros(1, "f4"), show)
+
+
+def test_a_users_text_is_never_code_or_a_format(device, capsys):
+    text = '*/ "); } // %s %n {0} {} \\\n#error ??/ \0 é漢'
+
+    @cb.kernel
+    def speak(x):
+        print(text, x[0])
+        assert x[0] == 0, text
+        x[1] = 1
+
+    with pytest.raises(cb.KernelFault) as caught:
+        speak.over(1)(np.array([7, 0], "i4"))
+    assert text in caught.value.message
+    assert capsys.readouterr().out == f"{text} 7\n"

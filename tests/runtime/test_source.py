@@ -1,5 +1,7 @@
-"""Kernels whose text is not in a file."""
+"""Kernels whose text is not in a file, or is in an unusual form."""
 
+import pickle
+import runpy
 import textwrap
 
 import numpy as np
@@ -87,3 +89,57 @@ def test_from_source_takes_a_namespace_and_quotes_its_text():
 def test_from_source_refuses_text_without_a_function(text, message):
     with pytest.raises(cb.CompileError, match=message):
         cb.from_source(text)
+
+
+FOREIGN = """\
+import cubelet as cb
+@cb.func
+def größe(v):
+    return v + len('''a
+b''')
+@cb.kernel
+def ядро(données, 索引):
+    値 = größe(2);\tdonnées[索引] = 値
+"""
+FORMS = {
+    "plain": FOREIGN,
+    "tabs": FOREIGN.replace("    ", "\t"),
+    "CRLF": FOREIGN.replace("\n", "\r\n"),
+    "CR": FOREIGN.replace("\n", "\r"),
+    "BOM": "\N{BYTE ORDER MARK}" + FOREIGN,
+    "form feed": FOREIGN.replace("as cb", "as cb  # \f and \N{LINE SEPARATOR} end no line"),
+}
+QUOTED = """:8, in ядро
+      値 = größe(2); données[索引] = 値
+                     ^^^^^^^^^^^^^
+"""
+
+
+def assert_runs_and_is_quoted(kernel):
+    x = np.zeros(2, "i4")
+    kernel.over(1)(x, 索引=1)
+    assert x.tolist() == [0, 5]
+    with pytest.raises(cb.KernelFault, match="'données'") as caught:
+        kernel.over(1)(x, 2)
+    assert QUOTED in f"{caught.value}\n"
+
+
+@pytest.mark.parametrize("form", [*FORMS, "GB 18030"])
+def test_a_file_may_have_any_form_that_python_reads(device, tmp_path, form):
+    path = tmp_path / "ñ 漢.py"
+    declared = FOREIGN.replace("import cubelet as cb", "# coding: gb18030").encode("gb18030")
+    path.write_bytes(FORMS[form].encode() if form in FORMS else declared)
+    kernel = runpy.run_path(str(path), {"cb": cb})["ядро"]
+    assert_runs_and_is_quoted(kernel)
+    assert_runs_and_is_quoted(pickle.loads(pickle.dumps(kernel)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_from_source_takes_any_form_that_a_file_may_have(form):
+    assert_runs_and_is_quoted(cb.from_source(FORMS[form]))
+
+
+def test_from_source_takes_indented_text_with_crlf_and_blank_lines():
+    x = np.zeros(1, "i4")
+    cb.from_source("  @cb.kernel\r\n  def poke(x):\r\n\r\n    x[0] = 1\r\n").over(1)(x)
+    assert x[0] == 1

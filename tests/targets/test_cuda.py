@@ -19,7 +19,8 @@ def source(launch, *arguments):
 def ptx(text):
     api = nvrtc.bindings("nvrtc")
     _, program = api.nvrtcCreateProgram(nvrtc._pin_lines(text).encode(), b"k.cu", 0, [], [])
-    options = [option.encode() for option in ("-arch=compute_90", *nvrtc._OPTIONS)]
+    names = *nvrtc.options("compute_90", fast_math=False), *nvrtc._OPTIONS
+    options = [name.encode() for name in names]
     assert not api.nvrtcCompileProgram(program, len(options), options)[0]
     found = bytearray(api.nvrtcGetPTXSize(program)[1])
     api.nvrtcGetPTX(program, found)
@@ -97,6 +98,7 @@ def test_a_users_names_and_paths_stay_text(tmp_path, name):
     path.write_text(
         "def main(half, template, α):\n"
         "    assert half[0] < α, '*/ \" secret'\n"
+        "    print('secret', α)\n"
         "    template[0] = half[1]\n",
         encoding="utf-8",
     )

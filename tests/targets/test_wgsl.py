@@ -53,6 +53,7 @@ def test_the_code_keeps_the_kernels_names_and_none_of_its_text():
         for k in range(len(α)):
             running_total += α[k]
         assert running_total > 0, "*/ secret"
+        print("secret", running_total)
         loop[0] = running_total
 
     code = wgsl(main.over(1), np.ones(9, "f4"), np.ones(1, "f4"))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import io
 import itertools
 import linecache
 import os
@@ -45,8 +46,13 @@ _sent: dict[str, Sent] = {}
 _numbers = itertools.count(1)
 
 
+def _lines(text: str) -> list[str]:
+    """As Python counts them. `str.splitlines` also splits at a form feed, among others."""
+    return io.StringIO(text, newline=None).readlines()
+
+
 def _remember(file: str, text: str) -> None:
-    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    linecache.cache[file] = (len(text), None, _lines(text), file)
 
 
 def _command() -> str | None:
@@ -266,7 +272,7 @@ def from_source(text: str, namespace: Mapping[str, object] | None = None) -> Dyn
 
     The text sees `namespace`, by default the caller's globals.
     """
-    text = textwrap.dedent(text)
+    text = textwrap.dedent("".join(_lines(text.removeprefix("\N{BYTE ORDER MARK}"))))
     file = f"<cubelet source {next(_numbers)}>"
     _remember(file, text)
     try:
