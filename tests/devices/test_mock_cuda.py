@@ -10,6 +10,10 @@ import pytest
 import mock_cuda
 
 TESTS = Path(__file__).parent.parent
+HARD_CONDITIONS = (
+    "runtime/test_memory.py runtime/test_concurrency.py runtime/test_interrupts.py "
+    "runtime/test_source.py runtime/test_tensors.py runtime/test_kernel.py -k cuda"
+)
 pytestmark = pytest.mark.skipif(not mock_cuda.COMPILER, reason="needs Linux and a C++ compiler")
 
 
@@ -31,9 +35,10 @@ def python(tmp_path_factory):
         "devices/test_cuda.py devices/test_cuda_pytorch_streams.py runtime/test_graphs.py "
         "runtime/test_streams.py conformance/test_planes.py",
         "cli/test_export.py::test_cubes_can_be_launched_and_their_faults_read[cuda]",
+        pytest.param(HARD_CONDITIONS, marks=pytest.mark.full),
         pytest.param("conformance", marks=pytest.mark.full),
     ],
-    ids=["sample", "export", "conformance"],
+    ids=["sample", "export", "hard conditions", "conformance"],
 )
 def test_the_tests_pass(python, paths):
     done = python("-m", "pytest", "-q", "-x", "-m", "not full", *paths.split())
@@ -54,6 +59,24 @@ def test_an_unusable_driver_or_card_is_explained(python, setting, value, cause, 
     done = python("-c", "import cubelet; cubelet.device('cuda')", **{f"MOCK_CUDA_{setting}": value})
     message, _, hint = done.stderr.partition("cubelet.DeviceError: ")[2].partition("hint: ")
     assert cause in message and fix in hint, done.stderr
+
+
+def test_a_card_that_was_full_works_again(python):
+    code = """if True:
+        import cubelet as cb
+        held = []
+        try:
+            held.extend(cb.empty(1 << 30, cb.u8) for _ in range(9))
+        except cb.DeviceError as error:
+            print(len(held) > 0, "out of memory" in error.message)
+        # Only memory that the pool gives back to the driver leaves room for this.
+        held.clear()
+        x = cb.empty(3 << 30, cb.u8)
+        x[-2:] = 5
+        print(x[-2:].numpy())
+    """
+    done = python("-c", code, CUBELET_DEVICE="cuda")
+    assert done.stdout.splitlines() == ["True True", "[5 5]"], done.stderr
 
 
 def test_a_missing_package_is_explained(python):

@@ -1,7 +1,13 @@
 """The disk cache saves compiling, and can never give a wrong answer or stop a launch."""
 
+import dataclasses
 import errno
+import itertools
 import os
+import platform
+import shutil
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -10,6 +16,8 @@ import pytest
 
 import cubelet as cb
 from cubelet.targets import cache
+from cubelet.targets.llvm.machine import host_machine
+from cubelet.targets.llvm.target import CpuTarget
 from cubelet.targets.target import Artifact
 
 ARTIFACT = Artifact(b"code\n\0", {"grain": 8}, b"\ntables")
@@ -30,6 +38,7 @@ COUNTING = """
     apply.over(1)(x)
     print(x[0], len(compiled))
 """
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 
 
 @pytest.fixture
@@ -40,6 +49,19 @@ def folder(tmp_path, monkeypatch):
 
 def entries(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def counting(python, folder):
+    """Runs `COUNTING` on the CPU after some other statements, and gives the process."""
+    python.write("@cb.func\ndef outer(x): return x * 3", "middle.py")
+    numbers = itertools.count()
+
+    def start(first="", **environment):
+        script = python.write(first + COUNTING, f"script{next(numbers)}.py")
+        return python.start(script, PYTHONDONTWRITEBYTECODE=1, **environment)
+
+    return start
 
 
 def is_hit(key=KEY):
@@ -148,3 +170,69 @@ def test_the_cache_is_bounded_and_drops_what_was_used_longest_ago(
     assert is_hit(keys[0])
     is_hit(keys[3])
     assert [entry.stem for entry in entries(folder)] == ["a0", "a2", "a3", "notes"]
+
+
+@needs_linux
+def test_a_read_only_cache_serves_what_it_has_and_stays_as_it_is(python, counting, folder):
+    as_any_user = """
+    import ctypes
+
+    # Without its capabilities, root too is bound by permissions.
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, none) == 0
+    assert not os.access(os.environ["CUBELET_CACHE_DIR"], os.W_OK, effective_ids=True)
+    """
+    assert python.output(counting()) == "6 1"
+    before = entries(folder)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o555)
+    assert python.output(counting(as_any_user)) == "6 0"
+    python.write("@cb.func\ndef outer(x): return x * 50", "middle.py")
+    assert python.output(counting(as_any_user)) == "100 1"
+    assert entries(folder) == before
+
+
+# No file can grow past 100 bytes.
+NO_ROOM = """
+    import resource, signal
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+"""
+
+
+@needs_linux
+def test_a_write_that_runs_out_of_room_leaves_nothing_behind(python, counting, folder):
+    assert python.output(counting(NO_ROOM)) == "6 1"
+    assert folder.exists() and not entries(folder)
+
+
+@needs_linux
+def test_processes_killed_while_writing_harm_no_other(python, counting, folder):
+    fatally = NO_ROOM + "    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+    killed = [python.finish(process) for process in [counting(fatally), counting(fatally)]]
+    assert [done.returncode for done in killed] == [-signal.SIGXFSZ] * 2
+    assert [entry.stat().st_size for entry in entries(folder)] == [100, 100]
+    assert [python.output(counting()) for _ in range(2)] == ["6 1", "6 0"]
+    cache.clear()
+    assert not entries(folder)
+
+
+def test_two_versions_of_cubelet_share_a_folder_and_no_code(python, counting):
+    other = shutil.copytree(Path(cb.__file__).parent, python.folder / "other" / "cubelet")
+    with (other / "std" / "bits.py").open("a") as file:
+        file.write("# Another release.\n")
+    versions = [{}, {"PYTHONPATH": other.parent}, {}]
+    assert [python.output(counting(**version)) for version in versions] == ["6 1", "6 1", "6 0"]
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86's levels")
+def test_two_processors_share_a_folder_and_no_code(python, counting):
+    outputs = [python.output(counting(CUBELET_CPU=level)) for level in ("", "sse4", "")]
+    assert outputs == ["6 1", "6 1", "6 0"]
+
+
+def test_a_processors_key_covers_its_system_its_model_and_its_features():
+    machine = host_machine()
+    others = [dataclasses.replace(machine, **{name: "x"}) for name in ("triple", "cpu", "features")]
+    assert len({CpuTarget(each).key for each in (machine, *others)}) == 4

@@ -235,6 +235,28 @@ def test_an_int_index_past_2_to_the_32_does_not_wrap_into_bounds(device):
     assert out.tolist() == [1, 0]
 
 
+def test_the_far_end_of_a_tensor_past_2_to_the_31_elements_is_reached(device):
+    """Pages that nothing touches take no memory."""
+
+    @cb.kernel
+    def carry(x, i):
+        x[i] = x[i - 1] + 1
+
+    try:
+        x = cb.empty(2**31 + 100, cb.u8)
+        x[-2] = 4
+        carry.over(1)(x, len(x) - 1)
+    except (cb.DeviceError, cb.LaunchError) as error:
+        assert device.name == "webgpu" and "at most" in str(error)
+    else:
+        assert x[-2:].numpy().tolist() == [4, 5]
+        with pytest.raises(cb.KernelFault, match=str(len(x))):
+            carry.over(1)(x, len(x))
+            device.sync()
+        del x
+        device.release_memory()
+
+
 @pytest.mark.full
 def test_a_tensor_past_2_to_the_31_elements_is_written_to_its_end():
     @cb.kernel

@@ -1,6 +1,7 @@
 """What a device says that it holds, and what it gives back."""
 
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -95,3 +96,56 @@ def test_use_is_flat_over_launches_with_temporaries(device, compiled, launches):
     assert (usages[1] <= usages[0] + 16 * 1024).all()
     assert objects[1] - objects[0] < 500
     assert (x.numpy() == launches).all()
+
+
+@pytest.mark.parametrize("options", [{"copy": True}, {"dtype": cb.i32}])
+def test_too_large_a_copy_is_an_error_and_the_next_launch_works(device, options):
+    with pytest.raises(cb.DeviceError, match="out of memory"):
+        cb.asarray(np.broadcast_to(np.float32(1), (2**28, 2**28)), **options)
+    add_one.over(2)(cb.zeros(2), out := cb.empty(2))
+    assert out.numpy().tolist() == [1, 1]
+
+
+def test_a_host_array_too_large_for_the_device_is_an_error(device, before):
+    x = np.zeros(1, "f4")
+    with pytest.raises(cb.DeviceError, match="out of memory"):
+        add_one.over(1)(np.lib.stride_tricks.as_strided(x, (2,), (2**44,)), x)
+    add_one.over(1)(x, x)
+    assert x[0] == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_cpu_works_again_after_its_memory_has_run_out(python):
+    script = """
+    import resource
+
+    @cb.kernel
+    def sums(out):
+        own = cb.local(16_000, cb.i32)
+        own[cb.UNIT_POS] = 1
+        cb.sync_cube()
+        out[cb.UNIT_POS] = own[cb.UNIT_POS]
+
+    def launch():
+        sums[1, 1024](out := np.zeros(1024, "i4"))
+        return out.sum()
+
+    print(launch())
+    with open("/proc/self/statm") as file:
+        used = int(file.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20),) * 2)
+    held = []
+    for work in (lambda: held.extend(cb.empty(20 << 20, cb.u8) for _ in range(50))), launch:
+        try:
+            work()
+        except cb.DeviceError as error:
+            print(error.message)
+    held.clear()
+    print(launch())
+    """
+    assert python(script).splitlines() == [
+        "1024",
+        f"cpu is out of memory for an array of {20 * MIB} bytes",
+        "there is no memory left for the arrays of kernel 'sums'",
+        "1024",
+    ]

@@ -189,6 +189,7 @@ def test_the_results_of_broadcast_arrays_are_read_only(device):
     [
         (lambda: np.zeros(17, "u1")[1:].view("f4"), "not aligned"),
         (lambda: np.zeros(4, "f4,u1")["f0"], "not aligned"),
+        (lambda: torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1), "not aligned"),
         (lambda: np.zeros(4, np.dtype("f4").newbyteorder()), "byte order"),
         (lambda: np.zeros(4, "c8"), "complex64"),
         (lambda: np.zeros(4, object), "object"),
@@ -207,6 +208,24 @@ def test_the_results_of_broadcast_arrays_are_read_only(device):
 def test_a_tensor_that_cannot_be_addressed_is_refused_by_name(make, message):
     with pytest.raises(cb.LaunchError, match=f"'x' .*{message}"):
         copy.over(4)(make(), np.zeros(4, "f4"))
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (np.zeros(17, "u1")[1:].view("f4"), "not aligned"),
+        (np.zeros(4, np.dtype("f4").newbyteorder()), "byte order"),
+    ],
+)
+def test_an_odd_array_is_not_taken_for_the_last_and_asarray_copies_it(
+    device, launchers, odd, message
+):
+    odd[:], out = range(4), np.zeros(4, "f4")
+    for _ in range(3):
+        copy.over(4)(np.ones(4, "f4"), out)
+    with pytest.raises(cb.LaunchError, match=f"'x' .*{message}"):
+        copy.over(4)(odd, out)
+    assert cb.asarray(odd).numpy().tolist() == [0, 1, 2, 3]
 
 
 def test_a_closed_buffer_is_refused():

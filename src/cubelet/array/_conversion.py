@@ -11,7 +11,7 @@ from cubelet.array._array import Array
 from cubelet.array._errors import KindError, ShapeError
 from cubelet.array._pairs import Complex, find_complex, paired, parts
 from cubelet.devices.device import Device
-from cubelet.errors import LaunchError
+from cubelet.errors import DeviceError, LaunchError
 from cubelet.ir.nodes import Lanes
 from cubelet.lang import dtypes
 from cubelet.lang.annotations import Tensor
@@ -58,9 +58,15 @@ def asarray(
 
     It shares `x`'s memory, if that is the device's own, unless it must convert or `copy` is true.
     """
-    if find_complex(dtype) or find_complex(getattr(x, "dtype", None)):
-        return _complex(x, dtype, device, copy)
-    x = _borrowed(x)
+    try:
+        if find_complex(dtype) or find_complex(getattr(x, "dtype", None)):
+            return _complex(x, dtype, device, copy)
+        return _real(_borrowed(x), dtype, device, copy)
+    except MemoryError as error:
+        raise DeviceError(f"the host is out of memory for a copy of the array: {error}") from None
+
+
+def _real(x: Dynamic, dtype: object, device: Device | str | None, copy: bool | None) -> Array:
     home = x.device if isinstance(x, Array) and device is None else placement.device(device)
     wanted = None if dtype is None else element_type(dtype)
     if isinstance(x, Array) and x.device is home and wanted in (None, x.dtype):

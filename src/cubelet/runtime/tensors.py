@@ -183,7 +183,9 @@ def _from_torch(tensor: Dynamic, name: str) -> TensorArgument:
         strides, address = tensor.stride(), tensor.data_ptr()
     except RuntimeError:
         strides, address = (), 0
-    if tensor.is_neg() or (tensor.numel() and (not address or address % dtype.itemsize)):
+    if tensor.numel() and address % dtype.itemsize:
+        raise _unaligned(name, dtype.itemsize)
+    if tensor.is_neg() or (tensor.numel() and not address):
         raise LaunchError(
             f"{name} is not a plain strided tensor",
             "pass a dense copy of it; under torch.export or torch.vmap, launch from inside a "
