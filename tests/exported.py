@@ -8,6 +8,7 @@ import struct
 import numpy as np
 
 CODES = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
+NUMPY = {**CODES, "index": "<i", "f16": "<e", "u8": "B", "i8": "b", "bool": "?"}
 
 
 class Fault(Exception):
@@ -62,7 +63,7 @@ class Launch:
                 case "stride":
                     value = x.strides[axis] // x.itemsize
                 case "number":
-                    value = x
+                    value = field["value"] if x is None else x
                 case "extent":
                     value = self.extents[axis]
                 case role:
@@ -73,7 +74,11 @@ class Launch:
     def raise_fault(self):
         if self.record[0]:
             fault = self.kernel["faults"][self.record[0] - 1]
-            raise Fault(fault["message"].format(*self.record[2::2].view("i4")), fault["line"])
+            values = [
+                self.record[each["words"]].view(NUMPY[each["type"]])[0].item()
+                for each in fault["values"]
+            ]
+            raise Fault(fault["message"].format(*values))
 
     def on_webgpu(self):
         import wgpu

@@ -187,8 +187,15 @@ int main(int count, char **given) {
     int32_t *words = record.data;
     if (words[0]) {
         json_t *fault = json_array_get(json_object_get(kernel, "faults"), words[0] - 1);
-        printf("%s:%lld: %s, with %d and %d\n", TEXT(fault, "file"), NUMBER(fault, "line"),
-               TEXT(fault, "message"), words[2], words[4]);
+        printf("%s:%lld: %s, with", TEXT(fault, "file"), NUMBER(fault, "line"),
+               TEXT(fault, "message"));
+        size_t k;
+        json_t *value;
+        json_array_foreach(json_object_get(fault, "values"), k, value) {
+            json_t *first = json_array_get(json_object_get(value, "words"), 0);
+            printf(" %d", words[json_integer_value(first)]);
+        }
+        printf("\n");
         return 1;
     }
     double sum = 0;

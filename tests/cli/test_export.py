@@ -66,6 +66,17 @@ def product(a, b, out):
 
 
 @cb.kernel
+def divide(out, /, by, *numbers, start=5, shift: cb.Comptime = 0):
+    out[cb.ABSOLUTE_POS] = divmod(cb.ABSOLUTE_POS + start, by)[0] + shift
+    assert numbers[0] > 0, f"{numbers[0]:#x} {numbers[1]:.2f} {numbers[2:]}"
+
+
+@cb.kernel
+def old_style(n):
+    assert n, "%d" % n
+
+
+@cb.kernel
 def talk(x):
     print(x[0])
 
@@ -117,7 +128,7 @@ def test_a_program_in_c_runs_the_spirv(vulkan, export, run_saxpy, tensor):
     spirv_tools.validate((folder / "saxpy.spv").read_bytes())
     for n in 1, 5003:
         assert run_saxpy(folder, n) == (0, f"{n * n}\n")
-    fault = "index {0} is out of bounds for 'x' of shape ({1},), with 5002 and 5002"
+    fault = "index {0} is out of bounds for 'x' of shape ({1},), with 5002 5002"
     assert run_saxpy(folder, 5003, 1) == (1, f"kernels.py:9: {fault}\n")
 
 
@@ -177,6 +188,26 @@ def test_cubes_can_be_launched_and_their_faults_read(export, api):
         api[1](exported.Launch(path, (1, 1, 1), x=np.ones((1, 1, 7), "i4"), out=out))
 
 
+def test_known_numbers_are_described_and_messages_keep_their_types(export, api):
+    given = "out=i32[:]", "by=cb.FastDivmod(7)", "numbers=i32, f32, f16, u8, i8, bool"
+    path, out = export("divide", *given, "--target", api[0]), np.zeros(40, "i4")
+    fields = json.loads(path.read_text())["fields"]
+    names = [f"numbers[{k}]" for k in range(6)]
+    assert [f["argument"] for f in fields if f.get("value", 0) is None] == names
+    numbers = dict(zip(names, [1, 1.5, 0.25, 200, -3, 1], strict=True))
+    api[1](exported.Launch(path, (40,), out=out, **numbers))
+    np.testing.assert_array_equal(out, np.arange(5, 45) // 7)
+    with pytest.raises(exported.Fault) as caught:
+        api[1](exported.Launch(path, (40,), out=out, **numbers | {"numbers[0]": -17}))
+    assert str(caught.value) == "assertion failed: -0x11 1.50 (0.25, 200, -3, True)"
+
+
+def test_a_message_with_no_template_lists_its_words(export):
+    (fault,) = json.loads(export("old_style", "n=i64", "--target=cuda-sm80").read_text())["faults"]
+    assert fault["message"] == "a check failed, with {0}, {1}"
+    assert [each["words"] for each in fault["values"]] == [[2], [4]]
+
+
 def test_64_bit_indices_and_tensor_cores_on_cuda(export, cuda):
     tensors = "a=f16[:, ::1]", "b=f16[:, ::1]", "out=f32[:, ::1]"
     path = export("product", *tensors, "--cube-dim=128", "--target=cuda", "--aligned", "--wide")
@@ -208,7 +239,12 @@ def test_the_description_says_what_a_kernel_needs(export, target):
     [
         ("kernels.py x=f32[:]", "does not name a kernel"),
         ("absent.py:talk", "there is no Python file absent.py"),
-        ("kernels.py:halve", "has no kernel named 'halve'\n\nhint: it has grid, sums"),
+        ("kernels.py:halve", "'halve' is not a kernel in kernels.py\n\nhint: its kernels are grid"),
+        ("leaves.py:talk", "leaves.py could not be imported"),
+        ("kernels.py:divide out=i32[:] by=1 shift=index", "'shift' is a compile-time argument"),
+        ("kernels.py:divide out=i32[:] by=1 shift=(1,f32)", "'shift' is a compile-time argument"),
+        ("kernels.py:talk x=f32[:] --wide", "leave out --wide"),
+        ("kernels.py:talk x=f32[:] --target metal", "cuda-sm80"),
         ("kernels.py:talk", "missing 1 required positional argument: 'x'"),
         ("kernels.py:talk y=f32", "unexpected keyword argument 'y'"),
         ("kernels.py:talk f32[:]", "must be NAME=VALUE"),
@@ -218,11 +254,12 @@ def test_the_description_says_what_a_kernel_needs(export, target):
         ("kernels.py:talk x=f32[:] --over 0", "a rank of at least 1"),
         ("kernels.py:talk x=f32[:] --target cpu", "runs only inside Cubelet"),
         ("kernels.py:talk x=f32[:] --target webgpu-best", "there is no profile named"),
-        ("kernels.py:sums x=i32[:,:,:] out=i32[:]", "kernels.py:"),
+        ("kernels.py:sums x=i32[:,:,:] out=i32[:]", "see --over and --cube-dim"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(tmp_path, monkeypatch, capsys, command, message):
     (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "leaves.py").write_text("raise SystemExit(0)")
     monkeypatch.chdir(tmp_path)
     assert main(["compile", "--target", "vulkan-minimal", "-o", "out", *command.split()]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -344,3 +344,45 @@ def test_a_float_stored_as_bool_is_told_to_compare():
 
     with pytest.raises(cb.CompileError, match="which is x != 0"):
         store.over(1)(np.zeros(1, bool))
+
+
+@cb.func
+def uncalled_condition(x):
+    if cb.plane_elect:
+        x[()] = 1
+
+
+@cb.func
+def unused_comparison(x):
+    x[()] == 1  # noqa: B015
+
+
+@cb.func
+def numbas_name(x):
+    cb.syncthreads()
+
+
+@cb.func
+def misspelt_name(x):
+    x[()] = cb.plane_summ(1)
+
+
+@cb.func
+def index_of_no_axis(x):
+    cb.atomic_add(x, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "hint"),
+    [
+        (uncalled_condition, "add the parentheses"),
+        (unused_comparison, "write = and not =="),
+        (numbas_name, "did you mean cb.sync_cube?"),
+        (misspelt_name, "did you mean cb.plane_sum?"),
+        (index_of_no_axis, "has the index ()"),
+    ],
+)
+def test_a_beginners_slip_gets_its_hint(function, hint):
+    with pytest.raises(cb.CompileError) as caught:
+        cb.kernel(function).over(1)(np.zeros((), "f4"))
+    assert hint in caught.value.hint

@@ -6,11 +6,12 @@ import argparse
 import importlib.util
 import json
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 
 from cubelet.cli.samples import ODD_SIZE, Samples
-from cubelet.errors import Error
+from cubelet.errors import CompileError, Error
 from cubelet.runtime.exporting import export
 from cubelet.runtime.kernel import Kernel
 
@@ -58,7 +59,8 @@ def _export(options: argparse.Namespace) -> list[Path]:
     scope = vars(_load(Path(file)))
     if not isinstance(kernel := scope.get(name), Kernel):
         others = ", ".join(key for key, value in scope.items() if isinstance(value, Kernel))
-        raise Error(f"{file} has no kernel named '{name}'", f"it has {others}" if others else None)
+        problem = f"'{name}' is not a kernel" if name in scope else f"there is no kernel '{name}'"
+        raise Error(f"{problem} in {file}", f"its kernels are {others}" if others else None)
     samples, values = Samples(scope, aligned=options.aligned), {}
     for argument in options.arguments:
         key, equals, text = argument.partition("=")
@@ -69,7 +71,15 @@ def _export(options: argparse.Namespace) -> list[Path]:
         launch = kernel.over((ODD_SIZE + 2,) * options.over)
     else:
         launch = kernel[(ODD_SIZE,) * 3, options.cube_dim]
-    made = export(launch, values, options.target, name, wide=options.wide)
+    try:
+        made = export(launch, values, samples.unknown, options.target, name, wide=options.wide)
+    except CompileError as error:
+        if options.cube_dim is not None:
+            raise
+        shape = f"this launch is 'over' a shape of rank {options.over}; see --over and --cube-dim"
+        raise CompileError(
+            error.message, "; ".join(filter(None, [error.hint, shape])), error.span
+        ) from None
     files = made.files | {f"{name}.json": (json.dumps(made.description, indent=1) + "\n").encode()}
     options.output.mkdir(parents=True, exist_ok=True)
     for key, content in files.items():
@@ -86,6 +96,12 @@ def _load(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))
     try:
         spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != spec.origin:
+            frames = frames.tb_next
+        shown = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise Error(f"{path} could not be imported\n\n{shown}") from None
     finally:
         sys.path.remove(str(path.resolve().parent))
     return module

@@ -56,21 +56,27 @@ class Samples:
         known = (each for each in vars(dtypes).values() if isinstance(each, DType))
         placeholders = {str(each): _Placeholder(each, aligned, places) for each in known}
         self._scope = {**scope, **placeholders}
+        # What has been made for placeholders, by identity.
+        self.unknown: dict[int, object] = {}
 
     def of(self, name: str, text: str) -> Dynamic:
         try:
-            return _filled(eval(text, self._scope))
+            return self._filled(eval(text, self._scope))
         except LaunchError as error:
             raise LaunchError(f"in '{name}={text}': {error.message}", error.hint) from None
         except Exception as error:
             raise LaunchError(
                 f"'{name}={text}' cannot be evaluated: {type(error).__name__}: {error}",
-                "give a type such as i32, a tensor such as f32[:, ::1], or a Python expression",
+                "write i32 or f32[:, ::1], with no 'cb.', or else a Python expression",
             ) from None
 
-
-def _filled(value: Dynamic) -> Dynamic:
-    if isinstance(value, _Placeholder):
-        return 1 if value.dtype is dtypes.index else value.dtype.dtype.type(1)
-    parts = fields(value)
-    return value if parts is None else rebuild(value, list(map(_filled, parts)))
+    def _filled(self, value: Dynamic) -> Dynamic:
+        if isinstance(value, _Placeholder):
+            # Python makes a new object for an int of this size, so it can be told by identity.
+            value = int("1000") if value.dtype is dtypes.index else value.dtype.dtype.type(1)
+            self.unknown[id(value)] = value
+        elif isinstance(value, Buffer):
+            self.unknown[id(value)] = value
+        elif (parts := fields(value)) is not None:
+            return rebuild(value, list(map(self._filled, parts)))
+        return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import functools
 import inspect
 import operator
@@ -49,6 +50,15 @@ OPERATOR_NAMES: dict[type[ast.AST], str] = {
     ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt",
     ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
 }  # fmt: skip
+# CUDA's and Numba's names.
+_ELSEWHERE = {
+    "syncthreads": "sync_cube",
+    "syncwarp": "sync_plane",
+    "threadIdx": "UNIT_POS",
+    "blockIdx": "CUBE_POS",
+    "blockDim": "CUBE_DIM",
+    "gridDim": "CUBE_COUNT",
+}
 _INSTEAD = {
     "astype": "convert with cb.cast(x, dtype)",
     "reshape": "reshape it before the launch, or index it through .flat",
@@ -88,6 +98,10 @@ def attribute(frame: Frame, holder: Dynamic, name: str) -> Dynamic:
         if name.startswith("_") or not hasattr(type(holder), name):
             raise CompileError(f"{describe(holder)} has no attribute '{name}'", _INSTEAD.get(name))
         return getattr(holder, name)
+    if inspect.ismodule(holder) and holder.__name__ == "cubelet" and not hasattr(holder, name):
+        near = difflib.get_close_matches(_ELSEWHERE.get(name, name), holder.__all__, 1)
+        hint = f"did you mean cb.{near[0]}?" if near else None
+        raise CompileError(f"module 'cubelet' has no attribute '{name}'", hint)
     if not inspect.ismodule(holder) and not isinstance(holder, type):
         owner, instance = type(holder), holder
         if isinstance(holder, super):
@@ -242,7 +256,7 @@ def set_item(frame: Frame, holder: Dynamic, key: Dynamic, value: Dynamic) -> Non
     if isinstance(holder, np.ndarray) and not is_static([plain, value]):
         raise CompileError(
             "a NumPy array made in a kernel is a compile-time value, and cannot take run-time ones",
-            "use cb.local(shape, dtype)",
+            "use cb.local(shape, dtype), or cb.shared for an array of the whole cube",
         )
     cell = frame.flow.lists.get(id(holder))
     before = list(holder) if cell is not None else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 
 from cubelet.errors import CompileError
@@ -12,7 +13,7 @@ from cubelet.lang.evaluator import access, calls, natives, statements
 from cubelet.lang.evaluator.flow import Cell
 from cubelet.lang.evaluator.frames import Closure, Frame, bindings, new_cells
 from cubelet.lang.source import Definition
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, is_intrinsic
 from cubelet.lang.values.runtime import Unusable, resolved
 from cubelet.lang.values.structs import is_static
 from cubelet.lang.values.tensors import FromEnd
@@ -55,6 +56,9 @@ def test(frame: Frame, node: ast.expr) -> Value:
         else evaluate(frame, node)
     )
     frame.at(node)
+    # One that takes arguments may be an optional function, such as an activation.
+    if is_intrinsic(value) and not inspect.signature(value).parameters:
+        raise CompileError("this names a function without calling it", "add the parentheses")
     return access.condition(frame, value)
 
 

@@ -207,6 +207,9 @@ def _expression(frame: Frame, node: ast.Expr) -> None:
     value = expressions.unchecked(frame, node.value)
     if is_intrinsic(value) and isinstance(node.value, ast.Name | ast.Attribute):
         raise CompileError("this names a function without calling it", "add the parentheses")
+    compares = isinstance(node.value, ast.Compare) and isinstance(node.value.ops[0], ast.Eq)
+    if compares and isinstance(value, Runtime):
+        raise CompileError("this comparison's result is not used", "to assign, write = and not ==")
 
 
 def _assert(frame: Frame, node: ast.Assert) -> None:

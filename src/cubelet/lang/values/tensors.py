@@ -174,7 +174,8 @@ def narrow(view: View, key: Dynamic) -> tuple[View, bool]:
     used = sum(part is not None and part is not Ellipsis for part in parts)
     if used > rank or len(dots) > 1:
         raise CompileError(
-            f"{view.name} has {rank} {'axis' if rank == 1 else 'axes'}, but got {used} indices"
+            f"{view.name} has {rank} {'axis' if rank == 1 else 'axes'}, but got {used} indices",
+            None if rank else "its one element has the index ()",
         )
     where = dots[0] if dots else len(parts)
     parts[where : where + 1] = [slice(None)] * (rank - used)

@@ -41,6 +41,27 @@ class _Float(float):
         return self.shortest
 
 
+@dataclass(frozen=True, repr=False)
+class Blank:
+    """Stands for the number in some of a fault record's `words`, to make a message's template.
+
+    `show` gives its text, from itself and a format.
+    """
+
+    words: tuple[int, ...]
+    type: str
+    show: Callable[[Blank, str], str]
+
+    def joined(self, parts: Sequence[Blank], type: str) -> Blank:
+        return Blank(tuple(part.words[0] for part in parts), type, self.show)
+
+    def __format__(self, spec: str) -> str:
+        return self.show(self, spec)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+
 class _Elements(list[Dynamic]):
     def __format__(self, spec: str) -> str:
         return f"[{', '.join(format(element, spec) for element in self)}]"
@@ -151,7 +172,10 @@ class Text(Runtime):
             self._words.append(change_type(part, types.U32))
 
         def read(words: Iterator[int]) -> Dynamic:
-            bits = sum(next(words, 0) << shift for shift in shifts)
+            parts: list[Dynamic] = [next(words, 0) for _ in shifts]
+            if isinstance(parts[0], Blank):
+                return parts[0].joined(parts, str(dtype))
+            bits = sum(part << shift for part, shift in zip(parts, shifts, strict=True))
             if dtype is dtypes.e2m1x2:
                 pair = np.array([bits & 15, bits >> 4], np.uint8).view(dtypes.e2m1.dtype)
                 return _Elements(map(_Float.of, pair))
