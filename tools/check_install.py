@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# An older pip takes a named requirement's URL only if it has a host.
+GIT_URL = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
 VULKAN = ROOT / ".tools" / "vulkan"
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
     "optional-dependencies"
@@ -231,9 +233,7 @@ def main() -> int:
             else:
                 results.append(attempt_wheel([plain], [interactive, *LIGHT]))
             extras = [*LIGHT, *heavy[:1]] if first else LIGHT
-            results.append(
-                attempt(python, f"git+{ROOT.as_uri()}", f"{version}  git  ", [plain], extras)
-            )
+            results.append(attempt(python, GIT_URL, f"{version}  git  ", [plain], extras))
     return int(not results or not all(results))
 
 
