@@ -1,6 +1,5 @@
 """`cubelet compile` writes all that another program needs to launch a kernel."""
 
-import ctypes.util
 import json
 import os
 import shutil
@@ -104,8 +103,8 @@ def run_saxpy(tmp_path_factory):
     prefix, program = vulkan_setup.PREFIX, tmp_path_factory.mktemp("c") / "run_saxpy"
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    if not ((prefix / "include/jansson.h").exists() or ctypes.util.find_library("jansson")):
-        vulkan_setup.missing("the example in C needs jansson")
+    if not (prefix / "include/jansson.h").exists():
+        vulkan_setup.missing("the example in C needs what `make vulkan` installs")
     places = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
     options = ["-std=c11", "-Wall", "-Werror", "-o", program, *places, "-lvulkan", "-ljansson"]
     subprocess.run(["cc", EXAMPLE / "run_saxpy.c", *options], check=True)

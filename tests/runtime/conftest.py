@@ -47,6 +47,9 @@ class Python:
         return name
 
     def start(self, *arguments, **environment):
+        # Cubelet itself may be found only through the path that this process has.
+        if "PYTHONPATH" in environment and (inherited := os.environ.get("PYTHONPATH")):
+            environment["PYTHONPATH"] = f"{environment['PYTHONPATH']}{os.pathsep}{inherited}"
         return subprocess.Popen(
             [sys.executable, *arguments],
             cwd=self.folder,
