@@ -87,7 +87,7 @@ def difference(op, found, expected, wide):
         if isinstance(b, torch.Tensor) and (a.dtype, a.shape) != (b.dtype, b.shape):
             return f"{name} is {a.dtype} {tuple(a.shape)} for {b.dtype} {tuple(b.shape)}"
         # Older releases of PyTorch do not mark these.
-    if is_result and getattr(op, "has_nondeterministic_output", False):
+        if is_result and getattr(op, "has_nondeterministic_output", False):
             continue
 
         def exact(k=k):
