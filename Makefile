@@ -10,7 +10,7 @@ SUITES ?= $(sort $(dir $(wildcard tests/*/test_*.py))) $(wildcard tests/test_*.p
 EMULATED ?= tests/test_host.py tests/devices/test_cpu_pool.py tests/devices/test_native_integers.py \
 	tests/conformance
 
-.PHONY: demo test test-full test-install test-aarch64 lint bench vulkan bytecode
+.PHONY: demo test test-full test-install test-aarch64 lint bench figures vulkan bytecode
 # Two runs of pip must never share the venv.
 .NOTPARALLEL:
 
@@ -49,6 +49,12 @@ lint: $(VENV)/test.installed
 # The test extra comes first, because it fixes the release of PyTorch.
 bench: $(VENV)/test.installed $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The same, and then what was measured replaces its rows in docs/performance.md.
+figures: $(VENV)/test.installed $(VENV)/bench.installed
+	@rm -f $(VENV)/figures.csv
+	$(BIN)/python -m benchmarks --record $(VENV)/figures.csv $(ARGS)
+	$(BIN)/python -m benchmarks.publish $(VENV)/figures.csv
 
 # Many tests start a process, which is slow where Python is told to write no bytecode itself.
 bytecode: $(VENV)/test.installed

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 
 # These slow a current NumPy, and must go before it is imported.
 for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -19,6 +20,7 @@ def main() -> None:
         gpu_overheads,
         library,
         matrices,
+        measure,
         models,
         overheads,
         scratch,
@@ -32,10 +34,15 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda", "vulkan", "webgpu"], help="by default all"
     )
-    parser.add_argument("--quick", action="store_true", help="only the usual size of each case")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--quick", action="store_true", help="only the usual size of each case")
+    extent.add_argument(
+        "--record", type=Path, metavar="FILE", help="keep the figures, for benchmarks.publish"
+    )
     options = parser.parse_args()
     if unknown := set(options.cases) - set(known):
         parser.error(f"there is no case named {unknown.pop()!r}")
+    measure.report.path = options.record
     wanted, sizes, rounds = set(options.cases), 1 if options.quick else 5, 7
     if options.device in (None, "cpu"):
         if not wanted or wanted & set(cpu.CASES):

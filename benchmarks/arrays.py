@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import cubelet as cb
-from benchmarks import measure, models
-from benchmarks.measure import OURS
+from benchmarks import gpu, measure, models
+from benchmarks.measure import OURS, report
 from cubelet import array as xp
 from cubelet import ops
 from examples import gpt2
@@ -65,7 +65,7 @@ def _chain(device: cb.Device, size: int, rounds: int) -> None:
         theirs = _finished(lambda: compiled(torch, *tensors), torch.cuda.synchronize)
     ours = _finished(lambda: _ten_operations(xp, *arrays), device.sync)
     timings = measure.interleaved({OURS: ours, peer: theirs}, rounds)
-    measure.rows("chain of ten", f"{size:,}", timings, {peer: target})
+    report.rows("chain of ten", str(size), timings, {peer: target})
 
 
 def _layer_norm(xp: Any, x: Any, weight: Any, bias: Any) -> Any:
@@ -94,7 +94,8 @@ def _written_out(device: cb.Device, shape: tuple[int, int], rounds: int) -> None
             "cubelet.ops": _finished(library, device.sync),
         }
         timings = measure.interleaved(samplers, rounds)
-        measure.rows(name, "×".join(map(str, shape)), timings, {"cubelet.ops": 0.85})
+        size = "×".join(map(str, shape))
+        report.rows(f"{name}, written out", size, timings, {"cubelet.ops": 0.85})
 
     compare("softmax", _softmax, lambda: ops.softmax(x, axis=-1))
     compare(
@@ -131,7 +132,7 @@ def _operation(device: cb.Device, rounds: int) -> None:
 
     for name, alone in ("an addition in a loop", False), ("an addition, then a wait", True):
         timings = measure.interleaved({who: sampler(who, alone) for who in steps}, rounds)
-        measure.rows(name, "16", timings, {"PyTorch": None if alone else 0.33})
+        report.rows(name, "16", timings, {"PyTorch": None if alone else 0.33})
 
 
 def _unfused(device: cb.Device, rounds: int) -> None:
@@ -160,7 +161,7 @@ def _unfused(device: cb.Device, rounds: int) -> None:
 
     for name, function in _SMALL.items():
         timings = measure.interleaved({who: sampler(function, who) for who in sides}, rounds)
-        measure.rows(f"{name}, each result kept", "4×4", timings, {"PyTorch": 0.33})
+        report.rows(f"{name}, each result kept", "4×4", timings, {"PyTorch": 0.33})
 
 
 def _decoding(device: cb.Device, rounds: int) -> None:
@@ -196,7 +197,7 @@ def _decoding(device: cb.Device, rounds: int) -> None:
     samplers = {OURS: per_token(ours), "transformers": per_token(theirs)}
     size = f"{_PROMPT} + {_NEW_TOKENS} tokens, {source}"
     targets = {"transformers": _DECODING_TARGETS[device.name]}
-    measure.rows("a token of GPT-2", size, measure.interleaved(samplers, rounds), targets)
+    report.rows("a token of GPT-2", size, measure.interleaved(samplers, rounds), targets)
 
 
 def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
@@ -204,7 +205,7 @@ def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: in
     if not names:
         return
     with cb.device(device_name) as device:
-        measure.heading(f"{device_name}: {device.description}; PyTorch {torch.__version__}")
+        report.heading(device_name, "arrays", gpu.setting(device))
         for size in _CHAIN_SIZES[device_name][:sizes] if "chain" in names else ():
             _chain(device, size, rounds)
         torch.cuda.empty_cache()

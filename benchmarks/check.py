@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 
+import numba
 import numpy as np
 import numpy.typing as npt
 from numba import cuda
 
 import cubelet as cb
 from benchmarks import kernels, measure
+from benchmarks.measure import report
 
 CASES = ("check",)
 SIZE, CUBE_DIM = 1 << 16, 256
@@ -64,9 +66,9 @@ def run(rounds: int) -> None:
     measure.require_close(measure.OURS, out, x.reshape(len(out), -1).sum(1, np.float64), 1e-5)
     timings = measure.interleaved({measure.OURS: measure.on_host(ours)}, rounds)
     # One launch takes the simulator a minute or more, so it is sampled once.
-    timings[PEER] = measure.Timing(_peer(), 0)
-    measure.heading("check")
-    measure.rows("shared-memory reduction", "2^16", timings, {PEER: 50})
+    timings[PEER] = measure.Timing(_peer())
+    report.heading("check", "kernels", f"{cb.device('cpu').description}; Numba {numba.__version__}")
+    report.rows("shared-memory reduction", "2^16", timings, {PEER: 50})
 
 
 if __name__ == "__main__":

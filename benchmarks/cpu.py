@@ -10,7 +10,7 @@ import torch
 
 import cubelet as cb
 from benchmarks import kernels, measure, numba_kernels
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 
 _random = np.random.default_rng(0)
 
@@ -139,7 +139,7 @@ def run(wanted: Collection[str], sizes: int, rounds: int) -> None:
         numba.set_num_threads(threads)
         torch.set_num_threads(threads)
         versions = f"Numba {numba.__version__}, PyTorch {torch.__version__}"
-        measure.heading(f"cpu: {device.description}, planes of {device.plane_dim}; {versions}")
+        report.heading("cpu", "kernels", f"{device.description}; {versions}")
         for name, (prepare, targets, shapes) in CASES.items():
             for shape in shapes[:sizes] if not wanted or name in wanted else ():
                 trial = prepare(*shape)
@@ -149,4 +149,4 @@ def run(wanted: Collection[str], sizes: int, rounds: int) -> None:
                     trial.check(f"{who}'s {name}")
                 samplers = {who: measure.on_host(call) for who, call in trial.contenders.items()}
                 size = "×".join(map(str, shape))
-                measure.rows(name, size, measure.interleaved(samplers, rounds), targets)
+                report.rows(name, size, measure.interleaved(samplers, rounds), targets)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import cubelet as cb
 from benchmarks import gpu, kernels, measure, triton_kernels
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 
 
 @dataclass(frozen=True)
@@ -105,14 +105,14 @@ def _measure(name: str, shape: tuple[int, ...], rounds: int, limit: float) -> No
         measure.require_close(f"{who}'s {name}", found.numpy(), reference.numpy(), trial.tolerance)
     timings = measure.interleaved({who: gpu.on_cuda(c) for who, c in contenders.items()}, rounds)
     share = f"{trial.nbytes / timings[OURS].median / limit:.0%}"
-    measure.rows(name, "×".join(map(str, shape)), timings, {peer: target}, share)
+    report.rows(name, "×".join(map(str, shape)), timings, {peer: target}, share)
 
 
 def run(wanted: Collection[str], sizes: int, rounds: int) -> None:
     limit = gpu.copy_bandwidth()
-    versions = f"PyTorch {torch.__version__}, Triton {triton_kernels.triton.__version__}"
-    title = f"cuda: {cb.device('cuda').description}; {versions}"
-    measure.heading(f"{title}; a copy moves {limit / 1e9:.0f} GB/s", "Of a copy's bandwidth")
+    setting = f"{gpu.setting(cb.device('cuda'))}, Triton {triton_kernels.triton.__version__}"
+    copy = f"a copy moves {limit / 1e9:.0f} GB/s"
+    report.heading("cuda", "kernels", f"{setting}; {copy}", "Of a copy's bandwidth")
     for name, (*_, shapes) in CASES.items():
         for shape in shapes[:sizes] if not wanted or name in wanted else ():
             _measure(name, shape, rounds, limit)

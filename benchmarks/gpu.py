@@ -14,7 +14,7 @@ import torch
 
 import cubelet as cb
 from benchmarks import kernels, measure
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 
 _BLOCK = 4_000_037
 _REPEATS = 10
@@ -139,6 +139,10 @@ CASES: dict[str, tuple[Callable[..., Trial], float, list[tuple[int, ...]]]] = {
 }
 
 
+def setting(device: cb.Device) -> str:
+    return f"{device.description}; PyTorch {torch.__version__}"
+
+
 def on_vulkan(device: cb.Device, run: Callable[[], object]) -> measure.Sampler:
     def burst() -> None:
         for _ in range(_REPEATS):
@@ -184,14 +188,14 @@ def _measure(
     samplers = {OURS: on_vulkan(device, trial.ours), "PyTorch": on_cuda(trial.theirs)}
     timings = measure.interleaved(samplers, rounds)
     share = f"{trial.nbytes / timings[OURS].median / limit:.0%}"
-    measure.rows(name, "×".join(map(str, shape)), timings, {"PyTorch": target}, share)
+    report.rows(name, "×".join(map(str, shape)), timings, {"PyTorch": target}, share)
 
 
 def run(wanted: Collection[str], sizes: int, rounds: int) -> None:
     with cb.device("vulkan") as device:
         limit = copy_bandwidth()
-        title = f"vulkan: {device.description}; PyTorch {torch.__version__}"
-        measure.heading(f"{title}; a copy moves {limit / 1e9:.0f} GB/s", "Of a copy's bandwidth")
+        copy = f"a copy moves {limit / 1e9:.0f} GB/s"
+        report.heading("vulkan", "kernels", f"{setting(device)}; {copy}", "Of a copy's bandwidth")
         for name, (_, _, shapes) in CASES.items():
             for shape in shapes[:sizes] if not wanted or name in wanted else ():
                 _measure(device, name, shape, rounds, limit)

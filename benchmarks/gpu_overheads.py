@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 import cubelet as cb
-from benchmarks import kernels, measure
-from benchmarks.measure import OURS
+from benchmarks import gpu, kernels, measure
+from benchmarks.measure import OURS, report
 
 _REPLAYED = 100
 
@@ -76,9 +76,9 @@ def _first_calls(rounds: int) -> None:
         return first
 
     samplers = {who: lambda who=who: sample(who) for who in _PROGRAMS}
-    measure.rows("first kernel", "4096", measure.interleaved(samplers, rounds), {"Triton": 5})
+    report.rows("first kernel", "4096", measure.interleaved(samplers, rounds), {"Triton": 5})
     timings = measure.interleaved({who: times.pop for who, times in further.items()}, rounds)
-    measure.rows("each further kernel", "4096", timings, {"Triton": 1.5})
+    report.rows("each further kernel", "4096", timings, {"Triton": 1.5})
 
 
 def _host_time(
@@ -109,7 +109,7 @@ def _launches(rounds: int) -> None:
         call()
         measure.require_close(who, out.cpu().numpy(), np.full(256, 3), 0)
     samplers = {who: _host_time(call, torch.cuda.synchronize, 500) for who, call in calls.items()}
-    measure.rows("launch", "256", measure.interleaved(samplers, 3 * rounds), {"Triton": 2.5})
+    report.rows("launch", "256", measure.interleaved(samplers, 3 * rounds), {"Triton": 2.5})
 
 
 def replay(name: str, rounds: int) -> None:
@@ -121,13 +121,13 @@ def replay(name: str, rounds: int) -> None:
     graph.replay()
     measure.require_close(f"a replay on {name}", totals[-1].numpy(), np.full(256, _REPLAYED), 0)
     sampler = _host_time(graph.replay, device.sync, 5)
-    timing = measure.interleaved({OURS: sampler}, 9 * rounds)[OURS]
-    missed = " **missed**" * (timing.median >= 30e-6)
-    print(f"\nReplaying {_REPLAYED} launches on {name}: {timing} on the host; target 30 µs{missed}")
+    timings = measure.interleaved({OURS: sampler}, 9 * rounds) | {"30 µs": measure.Timing(30e-6)}
+    report.heading(name, "overheads", gpu.setting(device))
+    report.rows("replay, on the host", f"{_REPLAYED} launches", timings, {"30 µs": 1})
 
 
 def run(wanted: Collection[str], rounds: int) -> None:
-    measure.heading("Overheads on cuda")
+    report.heading("cuda", "overheads", gpu.setting(cb.device("cuda")))
     if not wanted or "launch" in wanted:
         _launches(rounds)
     if not wanted or "first-call" in wanted:

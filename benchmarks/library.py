@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import cubelet as cb
 from benchmarks import gpu, measure
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 from cubelet import ops
 
 Shape = tuple[int, ...]
@@ -280,9 +280,9 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
         for _ in range(_LAUNCHES_TO_WARM):
             calls[OURS]()
         timings = measure.interleaved(samplers, rounds)
-        measure.rows(f"{name}, with the host's time", label, timings, dict.fromkeys(peer))
+        report.rows(f"{name}, with the host's time", label, timings, dict.fromkeys(peer))
         samplers = {who: gpu.on_cuda(call, queued=True) for who, call in calls.items()}
-    measure.rows(name, label, measure.interleaved(samplers, rounds), dict.fromkeys(peer, target))
+    report.rows(name, label, measure.interleaved(samplers, rounds), dict.fromkeys(peer, target))
 
 
 def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
@@ -290,7 +290,7 @@ def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: in
     if not cases:
         return
     with cb.device(device_name) as device:
-        measure.heading(f"{device_name}: {device.description}; PyTorch {torch.__version__}")
+        report.heading(device_name, "the library", gpu.setting(device))
         for name, (*_, shapes) in cases.items():
             for shape in shapes[:sizes]:
                 _measure(device, name, shape, rounds)

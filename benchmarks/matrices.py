@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cubelet as cb
 from benchmarks import gpu, measure
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 from cubelet import ops
 
 Shape = tuple[int, ...]
@@ -179,7 +179,7 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     )
     targets = {who: None if who == "cuDNN" else target for who in trial.peers}
     speed = f"{trial.operations / timings[OURS].median / 1e12:.3g}"
-    measure.rows(name, "×".join(map(str, shape)), timings, targets, speed)
+    report.rows(name, "×".join(map(str, shape)), timings, targets, speed)
 
 
 def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
@@ -187,9 +187,7 @@ def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: in
     if not cases:
         return
     with cb.device(device_name) as device:
-        measure.heading(
-            f"{device_name}: {device.description}; PyTorch {torch.__version__}", "TFLOP/s"
-        )
+        report.heading(device_name, "matrices", gpu.setting(device), "TFLOP/s")
         for name, (*_, shapes) in cases.items():
             for shape in shapes[:sizes]:
                 _measure(device, name, shape, rounds)

@@ -3,10 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
+
+from benchmarks import figures
+from benchmarks.figures import Figure
 
 OURS = "Cubelet"
 # Each call takes one sample, in seconds.
@@ -16,11 +20,14 @@ Sampler = Callable[[], float]
 @dataclass(frozen=True)
 class Timing:
     median: float
-    spread: float  # The range of the middle half of the samples, as a share of the median.
+    # The range of the middle half of the samples, as a share of the median.
+    spread: float | None = None
 
     def __str__(self) -> str:
-        scale, unit = (1e6, "µs") if self.median < 1e-4 else (1e3, "ms")
-        return f"{self.median * scale:.3g} {unit} ±{self.spread * 50:.0f}%"
+        seconds = float(f"{self.median:.3g}")
+        scale, unit = (1e6, "µs") if seconds < 1e-4 else (1e3, "ms") if seconds < 1 else (1, "s")
+        spread = "" if self.spread is None else f" ±{self.spread * 50:.0f}%"
+        return f"{seconds * scale:.3g} {unit}{spread}"
 
 
 def interleaved(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, Timing]:
@@ -63,21 +70,48 @@ def require_close(
         raise SystemExit(f"{who} is wrong: its error is {error:.3g}, above {tolerance:.3g}")
 
 
-def heading(title: str, *extra: str) -> None:
-    columns = ["Case", "Size", OURS, "Peer", "Peer's time", "Ratio", "Target", *extra]
-    print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
+class Report:
+    """Prints each figure as it comes, and keeps them all in `path`, if there is one."""
 
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self._figures: list[Figure] = []
+        self._section = "", "", ""
 
-def rows(
-    case: str,
-    size: str,
-    timings: Mapping[str, Timing],
-    targets: Mapping[str, float | None],
-    *extra: str,
-) -> None:
-    """A row for each peer. The ratio is the peer's time over ours."""
-    for peer, target in targets.items():
-        ratio = timings[peer].median / timings[OURS].median
-        verdict = "" if target is None else f"{target:g}×" + " **missed**" * (ratio < target)
-        cells = [case, size, timings[OURS], peer, timings[peer], f"{ratio:.2f}×", verdict, *extra]
+    def heading(self, device: str, group: str, setting: str, *extra: str) -> None:
+        self._section = device, group, setting
+        columns = ["Case", "Size", OURS, "Peer", "Peer's time", "Ratio", "Target", *extra]
+        print(f"\n{device}, {group}: {setting}\n")
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
+
+    def rows(
+        self,
+        case: str,
+        size: str,
+        timings: Mapping[str, Timing],
+        targets: Mapping[str, float | None],
+        *extra: str,
+    ) -> None:
+        """A row for each peer. The ratio is the peer's time over ours."""
+        ours = timings[OURS]
+        for peer, target in targets.items():
+            ratio = timings[peer].median / ours.median
+            figure = Figure(*self._section, case, peer, size, ratio, target, *astuple(ours))
+            self._add(figure, ours, timings[peer], *extra)
+
+    def memory(self, case: str, size: str, peer: str, ours: int, theirs: int, most: float) -> None:
+        """A row for bytes, of which we may take `most` times the peer's."""
+        figure = Figure(*self._section, case, peer, size, theirs / ours, 1 / most)
+        self._add(figure, f"{ours >> 20} MiB", f"{theirs >> 20} MiB")
+
+    def _add(self, figure: Figure, ours: object, theirs: object, *extra: str) -> None:
+        verdict = "" if figure.target is None else f"{figure.target:.3g}×"
+        cells = [figure.case, figure.size, ours, figure.peer, theirs, f"{figure.ratio:.2f}×"]
+        cells += [verdict + " **missed**" * figure.missed, *extra]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        self._figures.append(figure)
+        if self.path is not None:
+            figures.write(self.path, self._figures)
+
+
+report = Report()

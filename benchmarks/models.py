@@ -17,8 +17,9 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import measure, scratch
-from benchmarks.measure import OURS
+import cubelet as cb
+from benchmarks import gpu, measure, scratch
+from benchmarks.measure import OURS, report
 
 NAMES = ("forward", "first-forward")
 _SHAPES = {"cpu": ((32, 128), (29, 113)), "cuda": ((32, 128), (29, 113), (320, 128))}
@@ -78,9 +79,10 @@ def _steady(name: str, place: str, shape: tuple[int, int], rounds: int) -> None:
         raise SystemExit(f"{OURS} is wrong: the root mean square errors are {errors}")
     held = sum(x.nbytes for x in model.parameters())
     ours, theirs = (held + scratch.peak(runs[who], place) for who in (OURS, "eager"))
-    memory = f"{ours / theirs:.2f}×" + " **missed**" * (ours > _MOST_MEMORY * theirs)
     timings = measure.interleaved({who: measure.on_host(run) for who, run in runs.items()}, rounds)
-    measure.rows(name, f"{shape[0]}×{shape[1]}, {source}", timings, _TARGETS[place], memory)
+    size = f"{shape[0]}×{shape[1]}, {source}"
+    report.rows(name, size, timings, _TARGETS[place])
+    report.memory(f"{name}, peak memory", size, "eager", ours, theirs, _MOST_MEMORY)
 
 
 def _first(name: str, place: str, backend: str) -> float:
@@ -94,9 +96,9 @@ def _print_first(name: str, place: str, backend: str) -> None:
     """Both back ends are imported before the clock starts."""
     import torch._inductor.compile_fx  # noqa: F401
 
-    import cubelet.torch._backend
+    import cubelet.torch._backend  # noqa: F401
 
-    cubelet.device(place)
+    cb.device(place)
     run = _forward(
         build(name)[0].to(place, _TYPES[place]), backend, _tokens(_SHAPES[place][0], place)
     )
@@ -108,7 +110,7 @@ def _print_first(name: str, place: str, backend: str) -> None:
 def run(place: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
     names = set(wanted or NAMES) & set(NAMES)
     if names:
-        measure.heading(f"{place}: PyTorch {torch.__version__}", "Peak memory over eager's")
+        report.heading(place, "torch.compile", gpu.setting(cb.device(place)))
     for name in _MODELS:
         for shape in _SHAPES[place][:sizes] if "forward" in names else ():
             _steady(name, place, shape, rounds)
@@ -116,7 +118,7 @@ def run(place: str, wanted: Collection[str], sizes: int | None, rounds: int) -> 
             backends = {OURS: "cubelet", "Inductor": "inductor"}
             samplers = {k: functools.partial(_first, name, place, v) for k, v in backends.items()}
             timings = measure.interleaved(samplers, 2)
-            measure.rows(f"{name}, first call", "32×128", timings, {"Inductor": 3.0}, "")
+            report.rows(f"{name}, first call", "32×128", timings, {"Inductor": 3.0})
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+import numba
 import numpy as np
 
 import cubelet as cb
 from benchmarks import kernels, measure, numba_kernels
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 
 CASES = ("first-call", "launch", "compile-time")
 
@@ -75,7 +76,7 @@ def _launches(rounds: int) -> None:
         call()
         measure.require_close(who, out, [3], 0)
     samplers = {who: measure.on_host(call, 0.2) for who, call in calls.items()}
-    measure.rows("launch", "1", measure.interleaved(samplers, rounds), {"Numba": 0.5})
+    report.rows("launch", "1", measure.interleaved(samplers, rounds), {"Numba": 0.5})
 
 
 def _straight(statements: int) -> str:
@@ -108,13 +109,13 @@ def _compile_time(body: str) -> measure.Sampler:
 
 
 def run(wanted: Collection[str], rounds: int) -> None:
-    with cb.device("cpu"), tempfile.TemporaryDirectory() as folder:
-        measure.heading("Overheads on cpu")
+    with cb.device("cpu") as device, tempfile.TemporaryDirectory() as folder:
+        report.heading("cpu", "overheads", f"{device.description}; Numba {numba.__version__}")
         for label, cold, target in (("cold cache", True, 5), ("disk cache", False, 10)):
             if not wanted or "first-call" in wanted:
                 samplers = {who: _first_call(Path(folder), who, cold=cold) for who in _PROGRAMS}
                 timings = measure.interleaved(samplers, rounds)
-                measure.rows(f"first call, {label}", "1000", timings, {"Numba": target})
+                report.rows(f"first call, {label}", "1000", timings, {"Numba": target})
         if not wanted or "launch" in wanted:
             _launches(rounds)
         if not wanted or "compile-time" in wanted:

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 import cubelet as cb
 from benchmarks import kernels, measure
-from benchmarks.measure import OURS
+from benchmarks.measure import OURS, report
 
 _BLOCK = 4_000_037
 _BURST = 100
@@ -78,8 +78,8 @@ def run(wanted: Collection[str], sizes: int, rounds: int) -> None:
         return print(f"\nwebgpu: skipped, because {error.message}")
     if devices[OURS]._context.limits["max-storage-buffer-binding-size"] < 4 * max(_SIZES):
         return print("\nwebgpu: skipped, because this adapter cannot bind tensors of 1 GiB")
-    measure.heading(f"webgpu: {devices[OURS].description}; vulkan: {devices['vulkan'].description}")
+    report.heading("webgpu", "kernels", devices[OURS].description)
     for name in CASES:
         for n in _SIZES[:sizes] if not wanted or name in wanted else ():
             samplers = {who: _checked_sampler(device, name, n) for who, device in devices.items()}
-            measure.rows(name, str(n), measure.interleaved(samplers, rounds), {"vulkan": 0.8})
+            report.rows(name, str(n), measure.interleaved(samplers, rounds), {"vulkan": 0.8})
