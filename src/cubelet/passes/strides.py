@@ -68,7 +68,7 @@ class Strides:
         aligned: Sequence[Hashable] = (),
     ) -> None:
         self._lanes, self._positions = lanes, positions
-        self._ranges = Ranges(function)
+        self.ranges = Ranges(function)
         self._multiples = Multiples(function, dict.fromkeys(aligned, lanes))
         self._strides: dict[Value, int | None] = {}
         self._changed = True
@@ -128,7 +128,7 @@ class Strides:
             if op.result.type.bits <= source.bits:
                 return x if op.result.type.bits >= 32 else None
             # Widening keeps the stride if no lane, active or not, is near the point of wrapping.
-            least, most = self._ranges.numbers(op)[0]
+            least, most = self.ranges.numbers(op)[0]
             return x if max(-least, most) + abs(x) * self._lanes < 1 << source.bits - 1 else None
         if number is None:
             return None

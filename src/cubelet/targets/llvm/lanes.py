@@ -13,6 +13,7 @@ from cubelet.ir.nodes import TRUE, Const, Function, Storage, Undefined, Value
 from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
 from cubelet.targets.llvm.machine import Machine
+from cubelet.targets.llvm.prefetching import distances
 from cubelet.targets.llvm.stopping import Stopping
 from cubelet.targets.llvm.text import (
     Lines,
@@ -49,6 +50,7 @@ class Lanes:
     def __init__(self, function: Function, strides: Strides, machine: Machine) -> None:
         self.function, self.strides, self.machine = function, strides, machine
         self.count = function.grid.plane_dim
+        self.ahead = distances(function, strides)
         self.writer = Writer()
         self.bindings: dict[Value, Binding] = {}
         self.allocations: list[Allocation] = []

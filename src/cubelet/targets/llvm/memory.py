@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
 from cubelet.ir.nodes import TRUE, Op, Value
-from cubelet.ir.ops import FAULT_VALUES
+from cubelet.ir.ops import FAULT_VALUES, STORE
 from cubelet.ir.queries import split_offset
 from cubelet.ir.types import BOOL, Space, Type
 from cubelet.targets.llvm.arithmetic import column
 from cubelet.targets.llvm.lanes import Lanes
+from cubelet.targets.llvm.prefetching import LINE_BYTES
 from cubelet.targets.llvm.text import Operand, Phi, element_type, number, numbers, zero
 
 # A fault record is the site's number plus one, then its values, all as 64-bit words.
@@ -51,6 +52,16 @@ class _Access:
         self.element, self.align = _stored_type(self.type), number(self.type.size)
         self.base, self.stride = lanes.held(memory), lanes.strides[self.offset]
         self.vector = Operand(self.element, lanes.count, "")
+
+    def prefetch(self, op: Op) -> None:
+        if (ahead := self.lanes.ahead.get(op)) is None:
+            return
+        # Whether to write, how long to keep the line, and that it holds data.
+        first, how = self.first(), [number(int(op.kind is STORE)), number(3), number(1)]
+        span = self.lanes.count * op.detail(int) * self.type.size
+        for distance in range(ahead, ahead + span, LINE_BYTES):
+            line = self.writer.offset("i8", first, number(distance))
+            self.writer.call("llvm.prefetch.p0", None, [line, *how])
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""
@@ -128,6 +139,7 @@ class _Access:
 
 def load(lanes: Lanes, op: Op) -> list[Operand]:
     access, writer, count = _Access(lanes, op), lanes.writer, len(op.results)
+    access.prefetch(op)
     if access.stride == 0 and access.local:
         values = [access.zeroed(writer.load(access.vector, access.row(), access.type.size))]
     elif access.stride == 0:
@@ -169,6 +181,7 @@ def _load_uniform(lanes: Lanes, access: _Access, count: int) -> list[Operand]:
 
 def store(lanes: Lanes, op: Op) -> list[Operand]:
     access, writer, items = _Access(lanes, op), lanes.writer, op.operands[3:]
+    access.prefetch(op)
     mask = lanes.where(access.predicate)
     if access.stride == 0 and not access.local:
         with writer.when(access.wanted()):
