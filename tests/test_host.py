@@ -105,6 +105,6 @@ def test_no_other_module_depends_on_the_system():
         r"|os\.(fork|register_at_fork|sysconf|sched_|gete?uid|uname)|CDLL\(None|\bc_u?long\b"
         r"|\"/(proc|sys|dev|tmp|usr)\b|\.(so|dll|dylib)\b[.\d]*\""
     )
-    package = Path(host.__file__).parent
+    package = Path(host.__file__).parents[1]
     found = [path for path in package.rglob("*.py") if marks.search(path.read_text("utf-8"))]
-    assert found == [package / "host.py"]
+    assert found == [Path(host.__file__)]

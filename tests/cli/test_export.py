@@ -242,6 +242,8 @@ def test_the_description_says_what_a_kernel_needs(export, target):
         ("leaves.py:talk", "leaves.py could not be imported"),
         ("kernels.py:divide out=i32[:] by=1 shift=index", "'shift' is a compile-time argument"),
         ("kernels.py:divide out=i32[:] by=1 shift=(1,f32)", "'shift' is a compile-time argument"),
+        ("kernels.py:talk x=SQUARES", "'x' is an array"),
+        ("kernels.py:divide out=i32[:] by=2**30", "add --wide"),
         ("kernels.py:talk x=f32[:] --wide", "leave out --wide"),
         ("kernels.py:talk x=f32[:] --target metal", "cuda-sm80"),
         ("kernels.py:talk", "missing 1 required positional argument: 'x'"),

@@ -162,14 +162,14 @@ def test_the_cache_is_bounded_and_drops_what_was_used_longest_ago(
     folder, monkeypatch, limit, value
 ):
     monkeypatch.setattr(cache, limit, value)
-    keys = [f"a{k}" for k in range(4)]
+    keys = [f"a{k:063}" for k in range(4)]
     for age, key in enumerate(keys[:3]):
         is_hit(key)
         os.utime(folder / "a" / f"{key}.kernel", (0, time.time() - 1000 + age))
-    (folder / "a" / "notes.txt").write_text("not Cubelet's" * 100)
+    (folder / "a" / "notes.kernel").write_text("not Cubelet's" * 100)
     assert is_hit(keys[0])
     is_hit(keys[3])
-    assert [entry.stem for entry in entries(folder)] == ["a0", "a2", "a3", "notes"]
+    assert [entry.stem for entry in entries(folder)] == [keys[0], *keys[2:], "notes"]
 
 
 @needs_linux
@@ -224,6 +224,14 @@ def test_two_versions_of_cubelet_share_a_folder_and_no_code(python, counting):
         file.write("# Another release.\n")
     versions = [{}, {"PYTHONPATH": other.parent}, {}]
     assert [python.output(counting(**version)) for version in versions] == ["6 1", "6 1", "6 0"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a link")
+def test_an_editors_lock_in_the_package_changes_nothing(python, counting):
+    other = shutil.copytree(Path(cb.__file__).parent, python.folder / "other" / "cubelet")
+    (other / ".#errors.py").symlink_to("nowhere")
+    versions = [{}, {"PYTHONPATH": other.parent}]
+    assert [python.output(counting(**version)) for version in versions] == ["6 1", "6 0"]
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86's levels")

@@ -200,7 +200,7 @@ def test_a_process_exits_quietly_with_launches_queued_and_arrays_pending(device,
 def test_a_child_forked_during_another_threads_compilation_collects_garbage(python):
     script = """
     import gc
-    from cubelet.runtime.kernel import compilation
+    from cubelet.runtime.compiling import compilation
 
     def compile_slowly():
         with compilation():

@@ -341,3 +341,57 @@ def test_arrays_are_right_or_say_so_wherever_their_work_was_stopped(attempts):
     everywhere(attempt, 1000 if cb.device().name == "cpu" else 100)
     """
     assert attempts(script) > 50
+
+
+def test_a_gpu_works_after_a_wait_for_it_was_stopped(device, python):
+    script = """
+    import gc
+
+    @cb.kernel
+    def churn(x, turns):
+        v = x[cb.ABSOLUTE_POS]
+        for _ in range(turns):
+            v = (v * v + 7) % 1009
+        x[cb.ABSOLUTE_POS] = v
+
+    def read_for_ever():
+        while True:
+            churn.over(len(x))(x, 2000)
+            reading.append(1)
+            x.numpy()
+
+    x = cb.asarray(np.arange(1 << 16, dtype="i4") % 1009)
+    churn.over(len(x))(x, 0)
+    for _ in range(4):
+        reading = []
+        ctrl_c_once(lambda: len(reading) > 1)
+        stopped = is_interrupted(read_for_ever)
+        gc.collect()
+        churn.over(3)(y := cb.asarray(np.arange(3, dtype="i4")), 1)
+        print(stopped and y.numpy().tolist() == [7, 8, 11])
+    """
+    if device._memory is None:
+        pytest.skip("its launches are not waited for")
+    assert python(PRELUDE + script, CUBELET_DEVICE=device.name).split() == ["True"] * 4
+
+
+def test_a_device_works_after_ctrl_c_just_inside_a_condition(device, python):
+    script = """
+    x, enter = cb.asarray(np.arange(3, dtype="i4")), threading.Condition.__enter__
+
+    def pressed(self):
+        # Here the lock is taken, and nothing will release it.
+        taken = enter(self)
+        if sys._getframe(1).f_code.co_name == "wait" and threading.get_ident() == main:
+            raise KeyboardInterrupt
+        return taken
+
+    import sys
+
+    main, threading.Condition.__enter__ = threading.get_ident(), pressed
+    for _ in range(20):
+        is_interrupted(x.numpy)
+    threading.Condition.__enter__ = enter
+    print(*x.numpy())
+    """
+    assert python(PRELUDE + script, CUBELET_DEVICE=device.name) == "0 1 2"

@@ -216,7 +216,9 @@ def test_values_that_only_compare_equal_are_told_apart(route):
         return sum(map(ord, repr(value)))
 
     ones = [1, 1.0, True, np.float32(1), np.int64(1), np.uint64(1), fractions.Fraction(1)]
-    for cell in [*ones, 0.0, -0.0, 0, False, np.float32(0), -np.float32(0), 0j, -0j]:
+    alike = [range(0, 10, 4), range(0, 12, 4), range(0), range(5, 5)]
+    alike += [np.dtype("i4,i4"), np.dtype("i4,i4", align=True)]
+    for cell in [*alike, *ones, 0.0, -0.0, 0, False, np.float32(0), -np.float32(0), 0j, -0j]:
         holder.update(item=cell, list=[cell], tuple=(cell,))
         assert value_of(describe, (cell,) if route == "argument" else None) == code(cell)
 

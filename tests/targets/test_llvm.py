@@ -29,6 +29,41 @@ def test_whole_planes_load_and_store_unmasked_vectors():
     assert "gather" not in text and "scatter" not in text
 
 
+def prefetches(text):
+    """For each, whether it is for writing."""
+    return re.findall(r"call void @llvm.prefetch.p0\(ptr %\w+, i32 (\d)", text)
+
+
+def test_each_stream_is_prefetched_once():
+    @cb.kernel
+    def smooth(x, out):
+        i = cb.ABSOLUTE_POS
+        out[i] = x[i] + x[i + 1] + x[i + 3]
+
+    x, out = np.zeros((2, 99), "f4")
+    assert prefetches(code(smooth.over(90), x, out)) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("place", "stop", "streams"),
+    [
+        (lambda x, j: j, None, True),
+        (lambda x, j: j, 128, False),
+        (lambda x, j: j * 7, None, False),
+        (lambda x, j: cb.u32(x[0]) * cb.u32(j), None, False),
+    ],
+)
+def test_only_a_long_walk_in_order_is_prefetched(place, stop, streams):
+    @cb.kernel(checked=False)
+    def walk(x, out, place, stop: cb.Comptime):
+        total = 0.0
+        for j in range(cb.UNIT_POS, stop or len(x), cb.CUBE_DIM):
+            total += x[place(x, j)]
+        out[cb.UNIT_POS] = total
+
+    assert bool(prefetches(code(walk[1, 16], X.ravel(), X[0], place, stop))) == streams
+
+
 @pytest.mark.parametrize(
     "shuffle", [cb.plane_shuffle_up, cb.plane_shuffle_down, cb.plane_shuffle_xor]
 )

@@ -55,3 +55,13 @@ def test_maths_small_floats_and_loops_need_no_spelling_of_their_own(tmp_path):
 def test_nor_do_faults(tmp_path):
     with pytest.raises(cb.KernelFault, match="index 3 is out of bounds for 'out'"):
         run(tmp_path, mixture, 4, np.ones(4, "f4"), np.ones(4, "i4"), np.zeros(3, "f4"), 1.0)
+
+
+def test_nor_do_planes_of_one_unit(tmp_path):
+    @cb.kernel
+    def planar(x):
+        v = x[cb.ABSOLUTE_POS]
+        x[cb.ABSOLUTE_POS] = cb.plane_sum(v) + cb.plane_shuffle(v, 0) + cb.plane_exclusive_prod(v)
+
+    run(tmp_path, planar, 3, x := np.arange(3, dtype="i4"))
+    assert x.tolist() == [1, 3, 5]

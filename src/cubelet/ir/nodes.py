@@ -344,7 +344,7 @@ class Grid:
     @property
     def limit(self) -> int:
         """Sizes, spans and unit counts are below this."""
-        return 1 << self.index.bits - 2
+        return types.index_limit(self.index)
 
 
 @dataclass(frozen=True)

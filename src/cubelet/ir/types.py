@@ -116,3 +116,8 @@ def unsigned(bits: int) -> Type:
 @functools.cache
 def memory(element: Type, space: Space, /) -> Memory:
     return Memory(f"{space.value}<{element}>", Kind.MEMORY, element=element, space=space)
+
+
+def index_limit(index: Type) -> int:
+    """A launch with indices of this type has smaller sizes, spans, counts and index arguments."""
+    return 1 << index.bits - 2

@@ -260,8 +260,7 @@ class Dependencies:
         # A new member may hide one of a base class.
         self._record("len(vars({0}))", cls, None, len(vars(cls)))
         for name, member in list(vars(cls).items()):
-            code = getattr(member, "fget", None) or getattr(member, "__func__", member)
-            code = member.func if isinstance(member, functools.cached_property) else code
+            code = unwrapped(member)
             internal = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
             if isinstance(code, FunctionType) or not internal:
                 self._record("vars({0})[{1}]", cls, name, member)
@@ -291,3 +290,10 @@ class Dependencies:
         made: dict[str, Callable[[], bool]] = {}
         exec(f"def fresh():\n {body}", names, made)
         return made["fresh"]
+
+
+def unwrapped(member: Dynamic) -> object:
+    """The function behind a class's property or method, or else the member itself."""
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return getattr(member, "fget", None) or getattr(member, "__func__", member)

@@ -21,7 +21,7 @@ import numpy as np
 from cubelet.lang.source import MARK
 from cubelet.lang.trace import Dynamic
 
-_ATOMS = frozenset({type(None), bool, int, str, bytes, range})
+_ATOMS = frozenset({type(None), bool, int, str, bytes})
 _VALUES = (tuple, frozenset, int, float, complex, str, bytes)
 _SEALED = frozenset({*sys.stdlib_module_names, "cubelet", "numpy", "ml_dtypes", "torch"})
 _RECORDS = ("SimpleNamespace", "Namespace")
@@ -101,10 +101,10 @@ class Reader:
             return self._builtin(value), self._all(attributes.items()) if attributes else None
         if isinstance(value, numbers.Number | pathlib.PurePath) and is_sealed(cls.__module__):
             return repr(value)
-        if isinstance(value, slice):
+        if isinstance(value, slice | range):
             return self._all((value.start, value.stop, value.step))
         if isinstance(value, np.dtype):
-            return value
+            return value, value.isalignedstruct, self.read(value.metadata)
         if isinstance(value, types.MethodType):
             return self._all((value.__self__, value.__func__))
         if isinstance(value, functools.partial):

@@ -23,9 +23,10 @@ from cubelet.lang.trace import Dynamic, active_trace
 from cubelet.ops._launching import quick_entry_point
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._results import require_tensor
-from cubelet.ops._tapes import Repeat, Tape, can_repeat
+from cubelet.ops._tapes import Repeat, Tape
 from cubelet.runtime import observers
 from cubelet.runtime.launcher import default_state
+from cubelet.runtime.supervision import can_repeat
 from cubelet.runtime.tensors import is_cupy
 
 P = ParamSpec("P")

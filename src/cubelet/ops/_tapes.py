@@ -25,7 +25,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.structs import fields, rebuild
 from cubelet.ops._arenas import Lease, arrange
 from cubelet.ops._results import empty_like, require_tensor
-from cubelet.runtime import observers, supervision
+from cubelet.runtime import observers
 from cubelet.runtime.execution import Execution
 from cubelet.runtime.tensors import TensorArgument, address_of, as_tensor, is_torch, write_marker
 
@@ -231,12 +231,6 @@ class Tape:
             return rebuild(blank, items)
 
         return build
-
-
-def can_repeat() -> bool:
-    """Whether whatever observes this thread's launches would be content with a repeat's."""
-    checkers = observers.tape, observers.rehearsal, supervision.current
-    return not observers.active or all(each.get() is None for each in checkers)
 
 
 def _launcher(

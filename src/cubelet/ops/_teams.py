@@ -73,8 +73,6 @@ class Team:
     planes: int
     run: int
     ways: int
-    # Distant stretches of a line that a reduction reads at once, each of which a CPU prefetches.
-    streams: int = 1
     # Whether a step's loads must all be begun first. To save registers, drivers put some off.
     eager: bool = False
 

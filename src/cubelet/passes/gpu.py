@@ -15,6 +15,7 @@ from cubelet.passes.loops import lower_counted_loops
 from cubelet.passes.narrowing import narrow_comparisons
 from cubelet.passes.padding import pad_cubes
 from cubelet.passes.pipeline import checked
+from cubelet.passes.portability import check_orders, dissolve_planes
 from cubelet.passes.reporting import report_faults
 from cubelet.passes.threads import branch_on_predicates, check_nesting
 from cubelet.passes.unrolling import unroll_short_loops
@@ -31,6 +32,8 @@ def lower_for_gpu(
     """
     facts = {}
     check_types(function, target)
+    check_orders(function, target)
+    function = checked(dissolve_planes(function))
     function = checked(unroll_short_loops(checked(expand(function, target))))
     if function.grid.cube_dim is None:
         function, tiling = widen(function, target)

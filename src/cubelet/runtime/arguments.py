@@ -18,6 +18,7 @@ from typing import TypeAlias
 import numpy as np
 
 from cubelet.errors import LaunchError
+from cubelet.ir.types import I32, index_limit
 from cubelet.lang import dtypes
 from cubelet.lang.annotations import Annotation, CompileTime, TensorOf, interpret
 from cubelet.lang.dtypes import DType
@@ -30,12 +31,19 @@ from cubelet.runtime.tensors import TensorArgument, as_tensor
 _MAX_DEPTH = 32
 
 
+NARROW_LIMIT = index_limit(I32)
+
+
 @dataclass(frozen=True)
 class TensorForm:
     dtype: DType
     rank: int
     # The last axis whose stride is 1.
     unit_axis: int | None
+
+    def strided_axes(self) -> list[int]:
+        """A tensor's parameters are its address, its shape, and its strides along these axes."""
+        return [axis for axis in range(self.rank) if axis != self.unit_axis]
 
 
 @dataclass(frozen=True)
@@ -271,5 +279,5 @@ class Arguments:
             )
             raise LaunchError(f"'{name}' is {shown}, which does not fit {dtype}", hint)
         if dtype is dtypes.index:
-            self.magnitude = max(self.magnitude, min(abs(value), 1 << 30))
+            self.magnitude = max(self.magnitude, min(abs(value), NARROW_LIMIT))
         return self._leaf(name, int(value), NumberForm(dtype))

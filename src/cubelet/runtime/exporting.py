@@ -23,7 +23,8 @@ from cubelet.passes.reporting import RECORD_WORDS
 from cubelet.passes.widening import Tiling
 from cubelet.runtime import placement
 from cubelet.runtime.arguments import Arguments, NumberForm, StaticForm, TensorForm
-from cubelet.runtime.kernel import Kernel, Launch, compilation
+from cubelet.runtime.compiling import compilation
+from cubelet.runtime.kernel import Kernel, Launch
 from cubelet.runtime.specialisation import Specialisation, leaf_forms
 from cubelet.targets.target import ArgumentLayout, Exported, Exporter
 
@@ -76,9 +77,16 @@ def export(
                 f"'{label}' is a compile-time argument, so it needs a value and not a placeholder",
                 "write one such as 4, or cb.f32 for the type itself",
             )
+        if isinstance(form, TensorForm) and id(leaf.owner) not in unknown:
+            raise LaunchError(
+                f"'{label}' is an array, and the code would suit only that array's layout",
+                "give a placeholder, such as f32[:, ::1]",
+            )
+    key = launch._key(given, target)
+    if key.wide and not wide:
+        raise LaunchError("an argument is too large for 32-bit indices", "add --wide")
     with compilation():
-        key = dataclasses.replace(launch._key(given, target), wide=wide)
-        special = kernel._specialise(key, given, target)
+        special = kernel._specialise(dataclasses.replace(key, wide=wide), given, target)
         if special.log is not None:
             raise CompileError("a kernel that prints cannot be exported", "remove the print")
         code = target.export(special.proofs.discharge(0))
@@ -146,7 +154,7 @@ def _roles(special: Specialisation, given: Arguments, unknown: Collection[int]) 
             axes = range(form.rank)
             yield {"role": "address", "argument": name}
             yield from ({"role": "shape", "argument": name, "axis": k} for k in axes)
-            strided = (k for k in axes if k != form.unit_axis)
+            strided = form.strided_axes()
             yield from ({"role": "stride", "argument": name, "axis": k} for k in strided)
 
 

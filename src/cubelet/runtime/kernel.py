@@ -5,27 +5,25 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
 import inspect
 import math
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Never, NoReturn, overload
 
-from cubelet import host
 from cubelet.devices.device import Device
 from cubelet.errors import CompileError, Error, LaunchError, hide_frames
 from cubelet.ir.printer import to_text
+from cubelet.ir.types import I64, index_limit
 from cubelet.lang import source
 from cubelet.lang.annotations import Annotation, CompileTime, interpret
-from cubelet.lang.frontend import deep_recursion
 from cubelet.lang.trace import Dynamic, tracing
 from cubelet.passes.pipeline import optimise
 from cubelet.runtime import dynamo, launcher, observers, placement, shapes, shipping, supervision
-from cubelet.runtime.arguments import Arguments
+from cubelet.runtime.arguments import NARROW_LIMIT, Arguments
+from cubelet.runtime.compiling import compilation, compile_lock
 from cubelet.runtime.execution import Execution
 from cubelet.runtime.shapes import Planes
 from cubelet.runtime.specialisation import Key, Options, Specialisation
@@ -35,38 +33,6 @@ from cubelet.targets.target import Target
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
 _MOST_LAUNCHERS = 4
-
-_compiling = threading.RLock()
-# Whether a compilation has turned the garbage collector off.
-_collector_paused = False
-
-
-def _after_fork() -> None:
-    """The thread that was compiling is gone."""
-    global _compiling, _collector_paused
-    _compiling = threading.RLock()
-    if _collector_paused:
-        _collector_paused = False
-        gc.enable()
-
-
-host.after_fork(_after_fork)
-
-
-@contextlib.contextmanager
-def compilation() -> Iterator[None]:
-    global _collector_paused
-    with _compiling, deep_recursion():
-        # Full collections would walk the growing IR again and again, making the time quadratic.
-        collecting = gc.isenabled()
-        try:
-            _collector_paused |= collecting
-            gc.disable()
-            yield
-        finally:
-            if collecting:
-                _collector_paused = False
-                gc.enable()
 
 
 @dataclass(frozen=True)
@@ -225,7 +191,7 @@ class Kernel:
     def _traced(self, device: Device, *values: Dynamic) -> Iterator[Specialisation]:
         """Runs only the front end, unless its last result is good. No other thread compiles."""
         arguments = Arguments(self._names, self._notes, values, (1,))
-        with _compiling:
+        with compile_lock():
             yield self._find(device, self.over(1)._key(arguments, device._target), arguments)
 
 
@@ -304,12 +270,12 @@ class Launch:
             else shapes.cube_shape(self._cube_dim, target.capabilities)
         )
         magnitude = max(arguments.magnitude, self._count * math.prod(cube or ()))
-        if magnitude >= 1 << 62:
+        if magnitude >= index_limit(I64):
             raise LaunchError(
                 f"a launch or a tensor of {magnitude} elements is past the limit of 2**62"
             )
         groups = overlap_groups(arguments.tensors) if target.capabilities.binds_tensors else ()
-        return Key(arguments.forms, cube, len(self._extents), magnitude >= 1 << 30, groups)
+        return Key(arguments.forms, cube, len(self._extents), magnitude >= NARROW_LIMIT, groups)
 
     def _run(self, arguments: Arguments) -> None:
         if tracing():

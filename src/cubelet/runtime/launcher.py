@@ -31,6 +31,7 @@ from cubelet.lang.values.structs import fields
 from cubelet.passes import bounds
 from cubelet.runtime import layouts, observers, supervision
 from cubelet.runtime.arguments import (
+    NARROW_LIMIT,
     Form,
     NumberForm,
     RecordForm,
@@ -48,7 +49,6 @@ if TYPE_CHECKING:
 
 Run = Callable[["Launch", Sequence[Dynamic]], bool]
 
-_LIMIT = 1 << 30
 # Compiling takes about as long as this many launches save.
 _LAUNCHES_IN_PYTHON = 2000
 _DEVICE_VARIABLE = host.environment_watcher("CUBELET_DEVICE")
@@ -135,7 +135,7 @@ class _Writer:
         units = special.function.grid.units if special.key.cube_dim else 1
         script.assign(["extents = launch._extents", "count = launch._count"])
         script.require(f"launch._cube_dim == {self.name(launch._cube_dim)}")
-        script.numbers.require(f"0 < count < {_LIMIT // units}")
+        script.numbers.require(f"0 < count < {NARROW_LIMIT // units}")
         script.unpack(self.extents, "extents")
         self.parts("a", "arguments", special.key.forms, arguments.values)
         self.overlaps(special.key.groups)
@@ -233,9 +233,8 @@ class _Writer:
                 self.script.require(f"{-(1 << 53)} <= int({name}) <= {1 << 53}")
         else:
             self.script.checks += [f"{name} = int({name})"] * (type(value) is not int)
-            least, most = (
-                (1 - _LIMIT, _LIMIT - 1) if dtype is dtypes.index else (dtype.min, dtype.max)
-            )
+            narrow = 1 - NARROW_LIMIT, NARROW_LIMIT - 1
+            least, most = narrow if dtype is dtypes.index else (dtype.min, dtype.max)
             self.script.require(f"{least} <= {name} <= {most}")
         self.values.append(name)
 
@@ -256,15 +255,15 @@ class _Writer:
         unit, shape, strides = form.unit_axis, place.shape, place.strides
         tests = [f"{stride} != 1" for stride in strides[0 if unit is None else unit + 1 :]]
         if form.rank == 1 and unit == 0:
-            tests.append(f"{shape[0]} < {_LIMIT}")
+            tests.append(f"{shape[0]} < {NARROW_LIMIT}")
         elif form.rank:
             sizes = [f"({size} or 1)" for size in shape]
             reach = " + ".join(
                 size if stride == "1" else f"{size} * abs({stride})"
                 for size, stride in zip(sizes, strides, strict=True)
             )
-            tests += [f"{' * '.join(sizes)} < {_LIMIT}", f"{reach} < {_LIMIT}"]
+            tests += [f"{' * '.join(sizes)} < {NARROW_LIMIT}", f"{reach} < {NARROW_LIMIT}"]
         asked = self.special.answers[self.leaf].items()
         tests += [f"{question.text(place)} == {answer}" for question, answer in asked]
         self.script.numbers.require(*tests)
-        self.values += [place.address, *shape, *(stride for stride in strides if stride != "1")]
+        self.values += [place.address, *shape, *(strides[k] for k in form.strided_axes())]

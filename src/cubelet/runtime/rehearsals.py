@@ -12,7 +12,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from cubelet import host
 from cubelet.devices.device import Device
 from cubelet.runtime import observers
-from cubelet.runtime.kernel import compilation
+from cubelet.runtime.compiling import compilation
 from cubelet.runtime.specialisation import Specialisation
 
 

@@ -24,7 +24,7 @@ from cubelet import pickles
 from cubelet.errors import CompileError
 from cubelet.lang import excerpts, source
 from cubelet.lang.annotations import Annotation, CompileTime, Comptime, Tensor, TensorOf
-from cubelet.lang.dependencies import dotted_names
+from cubelet.lang.dependencies import dotted_names, unwrapped
 from cubelet.lang.excerpts import Excerpt
 from cubelet.lang.fingerprint import Reader
 from cubelet.lang.trace import Dynamic
@@ -117,20 +117,12 @@ def _sources(outside: Sequence[object]) -> list[source.Sent]:
             if _importable(code, code) or id(code) in _public():
                 continue
             if isinstance(code, type):
-                pending += [code.__bases__, *map(_unwrapped, vars(code).values())]
+                pending += [code.__bases__, *map(unwrapped, vars(code).values())]
                 continue
             pending.append((_reads(code), code.__defaults__, code.__kwdefaults__))
             with contextlib.suppress(CompileError):
                 found.append(source.Sent.of(code))
     return found
-
-
-def _unwrapped(member: Dynamic) -> object:
-    if isinstance(member, property):
-        return member.fget
-    if isinstance(member, functools.cached_property):
-        return member.func
-    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
 def _plain(note: Annotation) -> tuple[str, object]:

@@ -137,12 +137,9 @@ class _Parameters:
         self.memories[memory] = leaf
         most, axes = grid.limit - 1, range(form.rank)
         shape = [self.add(Param(grid.index, f"{name}.shape{k}", (0, most))) for k in axes]
-        strides = [
-            const(grid.index, 1)
-            if k == form.unit_axis
-            else self.add(Param(grid.index, f"{name}.stride{k}", (-most, most), rows))
-            for k in axes
-        ]
+        strides: list[Value] = [const(grid.index, 1)] * form.rank
+        for k in form.strided_axes():
+            strides[k] = self.add(Param(grid.index, f"{name}.stride{k}", (-most, most), rows))
         origin = const(grid.index, 0)
         return TensorValue(
             View(
@@ -181,8 +178,8 @@ class Specialisation:
         target: Target,
     ) -> None:
         self.key, self.target, capabilities = key, target, target.capabilities
-        index, limit = (types.I64, 1 << 62) if key.wide else (types.I32, 1 << 30)
-        most = (limit - 1) // math.prod(key.cube_dim or ())
+        index = types.I64 if key.wide else types.I32
+        most = (types.index_limit(index) - 1) // math.prod(key.cube_dim or ())
         stem = "shape" if key.cube_dim is None else "cubes"
         extents = tuple(Param(index, f"{stem}{k}", (1, most)) for k in range(key.rank))
         double = any(tensor.dtype is dtypes.f64 for tensor in arguments.tensors)
@@ -262,7 +259,7 @@ class Specialisation:
         values: list[float] = list(arguments.extents)
         for form, leaf in zip(leaf_forms(self.key.forms), arguments.leaves, strict=True):
             if isinstance(form, TensorForm):
-                strides = (stride for k, stride in enumerate(leaf.strides) if k != form.unit_axis)
+                strides = (leaf.strides[axis] for axis in form.strided_axes())
                 values += [leaf.address, *leaf.shape, *strides]
             elif isinstance(form, NumberForm):
                 values.append(_packed(leaf, form.dtype or self.default_float))

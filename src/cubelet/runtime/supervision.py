@@ -60,3 +60,9 @@ def require_permitted(kernel: str, arguments: Arguments, written: Iterable[int])
                 reason, hint = objection
                 name = arguments.names[leaf]
                 raise LaunchError(f"kernel '{kernel}' writes to '{name}', but {reason}", hint)
+
+
+def can_repeat() -> bool:
+    """Whether whatever observes this thread's launches would be content with a repeat's."""
+    checkers = observers.tape, observers.rehearsal, current
+    return not observers.active or all(each.get() is None for each in checkers)

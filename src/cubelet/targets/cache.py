@@ -40,9 +40,12 @@ def _compiler_hash() -> bytes:
     digest, package = hashlib.sha256(), os.path.dirname(os.path.dirname(__file__))
     for folder, folders, names in os.walk(package):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
-        for name in sorted(names):
+        # An editor's lock is a hidden link to nothing.
+        for name in sorted(name for name in names if not name.startswith(".")):
             with open(os.path.join(folder, name), "rb", buffering=0) as stream:
                 digest.update(stream.read())
+    if archive := getattr(getattr(__spec__, "loader", None), "archive", None):
+        digest.update(Path(archive).read_bytes())
     return digest.digest()
 
 
@@ -132,7 +135,7 @@ def _write(path: Path, artifact: Artifact) -> None:
 def _trim(folder: Path) -> None:
     """Remove the entries that were used longest ago. Other files are not ours to touch."""
     entries = [
-        (entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(".kernel")
+        (entry.stat(), entry.path) for entry in os.scandir(folder) if _ENTRY.fullmatch(entry.name)
     ]
     total = 0
     for count, (status, path) in enumerate(sorted(entries, key=lambda entry: -entry[0].st_mtime)):

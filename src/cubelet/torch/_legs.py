@@ -18,8 +18,9 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._arenas import Lease, arrange
 from cubelet.ops._results import empty_like
-from cubelet.ops._tapes import Repeat, Tape, can_repeat
+from cubelet.ops._tapes import Repeat, Tape
 from cubelet.runtime.rehearsals import rehearsing
+from cubelet.runtime.supervision import can_repeat
 from cubelet.runtime.tensors import address_of
 from cubelet.torch._homes import Home
 

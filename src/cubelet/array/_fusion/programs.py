@@ -18,8 +18,9 @@ from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._operands import operand
-from cubelet.ops._tapes import Repeat, Tape, can_repeat
+from cubelet.ops._tapes import Repeat, Tape
 from cubelet.runtime import observers
+from cubelet.runtime.supervision import can_repeat
 from cubelet.runtime.tensors import address_of
 
 # Gives a tensor with one axis of this many elements.

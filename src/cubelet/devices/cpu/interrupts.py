@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from cubelet import host
 from cubelet.devices.native.library import permanent
-from cubelet.targets.llvm import ctrl_c
+from cubelet.host import ctrl_c
 
 _HANDLER = """
 @stop = global i32 0

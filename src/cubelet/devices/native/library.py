@@ -9,8 +9,8 @@ import itertools
 import llvmlite.binding as llvm
 
 from cubelet import host
+from cubelet.host import ctrl_c
 from cubelet.targets import cache
-from cubelet.targets.llvm import ctrl_c
 from cubelet.targets.llvm.machine import host_machine
 from cubelet.targets.target import Artifact
 

@@ -15,7 +15,7 @@ from cubelet import host
 from cubelet.devices.native.integers import Integers, pointer
 from cubelet.devices.native.library import Library
 from cubelet.devices.scripts import Field, Script, Submission
-from cubelet.targets.llvm import ctrl_c
+from cubelet.host import ctrl_c
 from cubelet.targets.llvm.machine import host_machine
 
 # A PyMethodDef: the name, the code, the calling convention, and no docstring.

@@ -8,11 +8,11 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 
-from cubelet.devices.device import Allocation, CompilingDevice, Device, MemoryUsage
+from cubelet.devices.device import CompilingDevice, Device, MemoryUsage
 from cubelet.devices.faults import MOST_UNSYNCED, recorded_fault, report_at_exit
+from cubelet.devices.memory import BufferMemory
 from cubelet.devices.vulkan.adapter import Adapter, adapters
 from cubelet.devices.vulkan.context import Context
-from cubelet.devices.vulkan.memory import Buffer
 from cubelet.devices.vulkan.pipeline import Pipeline
 from cubelet.devices.vulkan.probe import inexact_conversions
 from cubelet.devices.vulkan.recording import Dispatch
@@ -147,27 +147,6 @@ class _Sequence:
             self._context.replay(self._recording)
 
 
-class _Memory:
-    def __init__(self, context: Context, faults: _FaultRecord) -> None:
-        self._context, self._faults = context, faults
-
-    def allocate(self, nbytes: int) -> Buffer:
-        return self._context.allocate(nbytes)
-
-    def zero(self, allocation: Allocation) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.zero(allocation)
-
-    def upload(self, allocation: Allocation, offset: int, source: int, nbytes: int) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.upload(allocation, offset, source, nbytes)
-
-    def download(self, allocation: Allocation, offset: int, target: int, nbytes: int) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.download(allocation, offset, target, nbytes)
-        self._faults.poll()
-
-
 class VulkanDevice(CompilingDevice):
     _dlpack_type = 7
 
@@ -177,7 +156,8 @@ class VulkanDevice(CompilingDevice):
         profile = profile_of(adapter)
         inexact = inexact_conversions(self._context, profile)
         target = VulkanTarget(dataclasses.replace(profile, inexact=inexact), debugging())
-        super().__init__(name, adapter.name, target, _Memory(self._context, self._faults))
+        memory = BufferMemory(self._context, self._faults.poll)
+        super().__init__(name, adapter.name, target, memory)
         report_at_exit(self.sync, self._context.close)
 
     def _sync(self) -> None:

@@ -71,6 +71,7 @@ class Context:
         with self.calling("open the device"):
             self._device = owned(adapter.request_device_sync(required_features=list(features)))
             self._queue = self._device.queue
+            self._reader = library.Reader(self._queue)
             self._arguments = self._buffer(_ARGUMENT_BYTES, "UNIFORM|COPY_DST|COPY_SRC")
         self.limits: dict[str, int] = self._device.limits
         self.argument_bytes = min(_ARGUMENT_BYTES, self.limits["max-uniform-buffer-binding-size"])
@@ -165,8 +166,8 @@ class Context:
                 if (start, end) != (low, high):
                     padded = bytearray(high - low)
                     if not buffer.pristine:
-                        padded[:4] = self._queue.read_buffer(buffer.handle, low, 4)
-                        padded[-4:] = self._queue.read_buffer(buffer.handle, high - 4, 4)
+                        padded[:4] = self._reader.read(buffer.handle, low, 4)
+                        padded[-4:] = self._reader.read(buffer.handle, high - 4, 4)
                     padded[start - low : end - low] = memoryview(data)
                     data = padded
                 self._queue.write_buffer(buffer.handle, low, data)
@@ -328,7 +329,7 @@ class Context:
 
     def _read(self, handle: Handle, offset: int, nbytes: int) -> memoryview:
         self._flush()
-        data: memoryview = self._queue.read_buffer(handle, offset, nbytes)
+        data = self._reader.read(handle, offset, nbytes)
         self._in_flight, self._dropped_bytes, self._finished = 0, 0, self._recorded
         self._count_dropped()
         return data

@@ -6,10 +6,11 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from cubelet.devices.device import Allocation, CompilingDevice, Device, MemoryUsage
+from cubelet.devices.device import CompilingDevice, Device, MemoryUsage
 from cubelet.devices.faults import MOST_UNSYNCED, recorded_fault, report_at_exit
+from cubelet.devices.memory import BufferMemory
 from cubelet.devices.webgpu.clock import Clock
-from cubelet.devices.webgpu.context import Buffer, Context, Dispatch, Pipeline
+from cubelet.devices.webgpu.context import Context, Dispatch, Pipeline
 from cubelet.devices.webgpu.library import Handle, adapters
 from cubelet.devices.webgpu.probe import TIMESTAMPS, features_of, profile_of
 from cubelet.devices.work import NO_USES, Faults, Stamp, Step, Uses
@@ -141,27 +142,6 @@ class _Sequence:
             self._context.run(self._dispatches)
 
 
-class _Memory:
-    def __init__(self, context: Context, faults: _FaultRecord) -> None:
-        self._context, self._faults = context, faults
-
-    def allocate(self, nbytes: int) -> Buffer:
-        return self._context.allocate(nbytes)
-
-    def zero(self, allocation: Allocation) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.zero(allocation)
-
-    def upload(self, allocation: Allocation, offset: int, source: int, nbytes: int) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.upload(allocation, offset, source, nbytes)
-
-    def download(self, allocation: Allocation, offset: int, target: int, nbytes: int) -> None:
-        assert isinstance(allocation, Buffer)
-        self._context.download(allocation, offset, target, nbytes)
-        self._faults.sync()
-
-
 class WebGpuDevice(CompilingDevice):
     _dlpack_type = 15
 
@@ -171,7 +151,8 @@ class WebGpuDevice(CompilingDevice):
         self._faults = _FaultRecord(self._context)
         self._clock = Clock(self._context, self.sync) if TIMESTAMPS in features else None
         target = WgslTarget(profile_of(adapter, self._context, features))
-        super().__init__(name, _describe(adapter), target, _Memory(self._context, self._faults))
+        memory = BufferMemory(self._context, self._faults.sync)
+        super().__init__(name, _describe(adapter), target, memory)
         report_at_exit(self.sync)
 
     def _sync(self) -> None:

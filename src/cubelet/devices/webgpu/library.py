@@ -12,7 +12,9 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import weakref
+from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 from cubelet import host
@@ -21,6 +23,7 @@ from cubelet.errors import DeviceError
 # wgpu is optional, so its objects cannot be named in annotations.
 Handle: TypeAlias = Any
 T = TypeVar("T")
+_Replies: TypeAlias = SimpleQueue[memoryview | Exception]
 
 _PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _owned: weakref.WeakSet[object] = weakref.WeakSet()
@@ -66,6 +69,36 @@ def idle(device: Handle) -> bool:
     """Whether all submitted work has finished. Only the C interface tells without waiting."""
     native = _native()
     return bool(native.lib.wgpuDevicePoll(device._internal, False, native.ffi.NULL))
+
+
+class Reader:
+    """Reads buffers on a thread of its own, where Ctrl-C does not arrive.
+
+    wgpu waits on a `threading.Event`. An exception there can leave the event's lock held, and
+    wgpu's polling thread then waits for that lock for ever. A `SimpleQueue` has no such lock.
+    """
+
+    def __init__(self, queue: Handle) -> None:
+        self._queue = queue
+        self._requests = SimpleQueue[tuple[Handle, int, int, _Replies]]()
+        threading.Thread(target=self._serve, name="cubelet-webgpu", daemon=True).start()
+
+    def read(self, buffer: Handle, offset: int, nbytes: int) -> memoryview:
+        replies: _Replies = SimpleQueue()
+        self._requests.put((buffer, offset, nbytes, replies))
+        if isinstance(reply := replies.get(), Exception):
+            raise reply
+        return reply
+
+    def _serve(self) -> None:
+        while True:
+            self._answer(*self._requests.get())
+
+    def _answer(self, buffer: Handle, offset: int, nbytes: int, replies: _Replies) -> None:
+        try:
+            replies.put(self._queue.read_buffer(buffer, offset, nbytes))
+        except Exception as error:
+            replies.put(error)
 
 
 def _native() -> Handle:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -10,16 +9,13 @@ from cubelet.devices.device import Device
 from cubelet.ops import _teams
 from cubelet.ops._axes import Shape, by_stride, divisors, merged
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import interned
 from cubelet.ops._reduction.kernel import Cuts, reduce_parts
-from cubelet.ops._reduction.reducers import Abreast, Extreme, Fold, Reducer, staged
-from cubelet.ops._teams import Scope, Team, by_lines, team_of
+from cubelet.ops._reduction.reducers import Extreme, Reducer, staged
+from cubelet.ops._teams import Team, by_lines
 from cubelet.runtime.placement import place
 
 # Rows shorter than this would leave lanes idle.
 _SHORT_ROW = 32
-# Streams pay beyond the cache, and one row makes several only if it is long.
-_STREAMS, _LARGE, _LONG_ROW = 4, 1 << 18, 1 << 15
 
 
 def reduce_into(
@@ -41,19 +37,7 @@ def reduce_into(
     sources = _by_rows(views[: len(sources)], kept, ordered=isinstance(reducer, Extreme))
     lined = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
     targets, beside = lined[: len(targets)], lined[len(targets) :]
-    # A CPU fetches several distant streams faster than one. A dearer function hides the wait.
-    waits = device.is_simd and isinstance(reducer, Fold) and len(sources) == 1
     team = _teams.reducing_team(sources[0], kept, device)
-    if waits and team.scope is Scope.PLANE and sources[0].size >= _LARGE:
-        team, count = team_of(Scope.PLANE, device, 1, 2), sources[0].shape[kept - 1]
-        if sources[0].shape[-1] >= _LONG_ROW or count < _STREAMS**2:
-            team = interned(dataclasses.replace(team, streams=_STREAMS))
-        else:
-            reducer, share = Abreast(reducer.types * _STREAMS, reducer), -(-count // _STREAMS)
-            # The last share may repeat a few lines, and then writes the same values again.
-            starts = [min(k * share, count - share) for k in range(_STREAMS)]
-            sources = [sources[0].narrow(kept - 1, start, share) for start in starts]
-            targets = [targets[0].narrow(kept, start, share) for start in starts]
     first, lines = sources[0], sources[0].shape[:kept]
     parts, cuts = _cut(first.shape, kept, team, sum(t.itemsize for t in reducer.types), device)
     stage, states = reducer, targets

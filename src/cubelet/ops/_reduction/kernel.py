@@ -11,7 +11,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.planes import sync_cube, sync_plane
 from cubelet.ops._axes import unravel
 from cubelet.ops._reduction.reducers import Item, Reducer
-from cubelet.ops._teams import State, Tasks, Team, tree
+from cubelet.ops._teams import State, Tasks, Team
 from cubelet.std.division import FastDivmod
 
 # A running sum starts afresh after this many steps, so that rounding errors stay small.
@@ -39,21 +39,20 @@ def fold(
     exists: Dynamic = True,
 ) -> State:
     """The state of this member's elements in a range, if its line exists. Each is read once."""
-    total, span = reducer.start(), (stop - start) // (team.streams * team.step) * team.step
+    total, span = reducer.start(), (stop - start) // team.step * team.step
     for block in range(start, start + span, _BLOCK * team.step):
-        states = (reducer.start(),) * team.streams
+        state = reducer.start()
         for base in range(block, min(block + _BLOCK * team.step, start + span), team.step):
             if exists:
-                starts = [base + stream * span for stream in range(team.streams)]
-                batches = [[read(j) for j in team.places(first)] for first in starts]
+                batch = [read(j) for j in team.places(base)]
                 if team.eager:
                     sync_plane()
-                states = tuple(reducer.absorb(*pair) for pair in zip(states, batches, strict=True))
+                state = reducer.absorb(state, batch)
             if team.in_step:
                 sync_cube()
-        total = reducer.combine(total, tree(states, reducer.combine))
+        total = reducer.combine(total, state)
     if exists:
-        for j in range(start + team.streams * span + team.member, stop, team.width):
+        for j in range(start + span + team.member, stop, team.width):
             total = reducer.absorb(total, [read(j)])
     return total
 

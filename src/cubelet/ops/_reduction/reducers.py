@@ -261,29 +261,6 @@ class Stage(Reducer):
         return state if self.pauses else self.whole.finish(state)
 
 
-@dataclass(frozen=True)
-class Abreast(Reducer):
-    """Several reductions at once, each of one source, with one number as its state."""
-
-    each: Reducer
-
-    @func
-    def start(self) -> State:
-        return self.each.start() * len(self.types)
-
-    @func
-    def combine(self, a: State, b: State) -> State:
-        return tuple(self.each.combine((x,), (y,))[0] for x, y in zip(a, b, strict=True))
-
-    @func
-    def load(self, values: State, position: Dynamic) -> State:
-        return tuple(self.each.load((value,), position)[0] for value in values)
-
-    @func
-    def finish(self, state: State) -> State:
-        return tuple(self.each.finish((value,))[0] for value in state)
-
-
 def staged(reducer: Reducer, *, resumes: bool = False, pauses: bool = False) -> Stage:
     if isinstance(reducer, Stage):
         resumes, pauses = resumes or reducer.resumes, pauses or reducer.pauses

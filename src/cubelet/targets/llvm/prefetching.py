@@ -1,7 +1,7 @@
 """Finds the accesses that stream through memory, so that their lines can be asked for early.
 
-A processor's own prefetcher stops at each page and keeps few lines under way. One core then
-draws a fifth less than it could.
+A processor's own prefetcher keeps too few lines under way. On a Zen 5, a kernel that reads and
+writes beyond the cache is then a fifth to a third slower than it need be.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
 
 LINE_BYTES = 64
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 4096
 # For each integer that a loop changes, what an iteration adds to it, or None if that varies.
 _Steps = dict[Value, int | None]
 
@@ -80,4 +80,4 @@ def _most_turns(loop: Op, steps: _Steps, strides: Strides) -> float:
     if test is None or test.kind is not ops.LT or test.operands[0] is not following or step <= 0:
         return math.inf
     (second, _), (_, stop) = strides.ranges.numbers(test)
-    return 1 + (stop - second) / step
+    return 1 + (stop - max(second, step)) / step

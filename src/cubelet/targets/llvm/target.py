@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
+from cubelet.host import ctrl_c
 from cubelet.ir import ops
 from cubelet.ir.nodes import Effect, Function, Param
 from cubelet.ir.queries import uses_planes
@@ -19,7 +20,6 @@ from cubelet.passes.peeling import peel_strided_loops
 from cubelet.passes.pipeline import checked, optimise
 from cubelet.passes.sweeping import sweep
 from cubelet.targets.apart import interruptible, is_large
-from cubelet.targets.llvm import ctrl_c
 from cubelet.targets.llvm.kernel import can_stop, write_kernel
 from cubelet.targets.llvm.machine import Machine
 from cubelet.targets.target import Artifact

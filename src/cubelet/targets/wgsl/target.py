@@ -9,8 +9,7 @@ from cubelet.errors import DeviceError
 from cubelet.ir.nodes import Function, Param
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.gpu import lower_for_gpu
-from cubelet.passes.pipeline import checked, optimise
-from cubelet.passes.portability import check_orders, dissolve_planes
+from cubelet.passes.pipeline import optimise
 from cubelet.passes.threads import choose_broadcasts
 from cubelet.targets.target import Artifact, Exported
 from cubelet.targets.wgsl import header
@@ -39,8 +38,7 @@ class WgslTarget:
     def compile(self, function: Function) -> Artifact:
         """The facts are any `Tiling`'s fields, `immediate_bytes`, and what `bindings` reads."""
         function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)
-        check_orders(function, self.capabilities)
-        function = choose_broadcasts(checked(dissolve_planes(function)), constant_only=True)
+        function = choose_broadcasts(function, constant_only=True)
         function, facts = lower_for_gpu(
             function, self.capabilities, header.FAULT_CLAIM, header.FAULT_RECORD, header.KERNEL
         )
