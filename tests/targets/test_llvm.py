@@ -44,6 +44,15 @@ def test_each_stream_is_prefetched_once():
     assert prefetches(code(smooth.over(90), x, out)) == ["0", "1"]
 
 
+def test_a_walk_down_the_rows_prefetches_the_next():
+    @cb.kernel
+    def columns(x):
+        for row in range(len(x)):
+            x[row, cb.UNIT_POS] = row
+
+    assert prefetches(code(columns[1, 16], X)) == ["1"]
+
+
 @pytest.mark.parametrize(
     ("place", "stop", "streams"),
     [

@@ -56,12 +56,15 @@ class _Access:
     def prefetch(self, op: Op) -> None:
         if (ahead := self.lanes.ahead.get(op)) is None:
             return
+        writer, far = self.writer, number(ahead.number, "i64")
+        if ahead.factor is not None:
+            factor = writer.convert("sext", self.lanes.held(ahead.factor), far)
+            far = writer.binary("mul", factor, far)
+        later = writer.offset(self.element, self.first(), far)
         # Whether to write, how long to keep the line, and that it holds data.
-        first, how = self.first(), [number(int(op.kind is STORE)), number(3), number(1)]
-        span = self.lanes.count * op.detail(int) * self.type.size
-        for distance in range(ahead, ahead + span, LINE_BYTES):
-            line = self.writer.offset("i8", first, number(distance))
-            self.writer.call("llvm.prefetch.p0", None, [line, *how])
+        how = [number(int(op.kind is STORE)), number(3), number(1)]
+        for start in range(0, self.lanes.count * op.detail(int) * self.type.size, LINE_BYTES):
+            writer.call("llvm.prefetch.p0", None, [writer.offset("i8", later, number(start)), *how])
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""

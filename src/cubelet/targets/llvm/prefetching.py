@@ -7,6 +7,7 @@ writes beyond the cache is then a fifth to a third slower than it need be.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from cubelet.ir import ops
 from cubelet.ir.nodes import Function, Op, Value, integer
@@ -16,67 +17,82 @@ from cubelet.passes.strides import Strides
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 4096
-# For each integer that a loop changes, what an iteration adds to it, or None if that varies.
-_Steps = dict[Value, int | None]
 
 
-def distances(function: Function, strides: Strides) -> dict[Op, int]:
-    """For one access of each stream, the bytes from its address to one that it has later."""
-    found: dict[Op, int] = {}
+class Distance(NamedTuple):
+    """A number, times a value that the loop does not change if there is one."""
+
+    number: int
+    factor: Value | None = None
+
+
+_NONE = Distance(0)
+# For each integer that a loop makes, what an iteration adds to it, or None if that varies.
+_Steps = dict[Value, Distance | None]
+
+
+def distances(function: Function, strides: Strides) -> dict[Op, Distance]:
+    """For one access of each stream, the elements from its address to one that it has later."""
+    found: dict[Op, Distance] = {}
     for loop in function.body.walk():
         if loop.kind is ops.LOOP and not strides.diverges(loop):
             found |= _streams(loop, strides)
     return found
 
 
-def _streams(loop: Op, strides: Strides) -> dict[Op, int]:
-    (body,) = loop.regions
-    if any(op.kind is ops.LOOP for op in body.walk()):
+def _streams(loop: Op, strides: Strides) -> dict[Op, Distance]:
+    inside = list(loop.regions[0].walk())
+    if any(op.kind is ops.LOOP for op in inside):
         return {}
-    steps = _steps(loop)
-    streams: dict[tuple[Value, Value, int], tuple[Op, int]] = {}
-    for op in body.ops:
+    steps = _steps(loop, strides)
+    streams: dict[tuple[Value, Value, int], tuple[Op, Distance]] = {}
+    for op in inside:
         if op.kind not in (ops.LOAD, ops.STORE) or op.operands[0].memory.space is not Space.GLOBAL:
             continue
         memory, offset = op.operands[:2]
-        size = memory.memory.element.size
-        advance = (steps.get(offset) or 0) * size
-        if strides[offset] == op.detail(int) and 0 < advance <= _AHEAD_BYTES:
-            turns, (start, beyond) = -(-_AHEAD_BYTES // advance), split_offset(offset)
+        size, step = memory.memory.element.size, steps.get(offset) or _NONE
+        if strides[offset] == op.detail(int) and 0 < step.number * size <= _AHEAD_BYTES:
+            # A step of unknown size is one from row to row.
+            turns = 1 if step.factor else -(-_AHEAD_BYTES // (step.number * size))
             if _most_turns(loop, steps, strides) > turns:
+                start, beyond = split_offset(offset)
                 line = memory, start, beyond * size // LINE_BYTES
-                streams.setdefault(line, (op, turns * advance))
+                streams.setdefault(line, (op, Distance(turns * step.number, step.factor)))
     return dict(streams.values())
 
 
-def _steps(loop: Op) -> _Steps:
+def _steps(loop: Op, strides: Strides) -> _Steps:
     (body,) = loop.regions
     steps: _Steps = dict.fromkeys(body.arguments)
     for argument, _, following in carried(loop):
         if (parts := following.made_by(ops.ADD)) and parts[0] is argument:
-            steps[argument] = integer(parts[1])
-    for op in body.ops:
-        steps.update(dict.fromkeys(op.results, _step(op, steps)))
+            steps[argument] = Distance(number) if (number := integer(parts[1])) else None
+    for op in body.walk():
+        steps.update(dict.fromkeys(op.results, _step(op, steps, strides)))
     return steps
 
 
-def _step(op: Op, steps: _Steps) -> int | None:
-    known = [step for value in op.operands if (step := steps.get(value, 0)) is not None]
-    if not op.kind.pure or len(known) < len(op.operands):
+def _step(op: Op, steps: _Steps, strides: Strides) -> Distance | None:
+    moving = [(x, step) for x in op.operands if (step := steps.get(x, _NONE)) != _NONE]
+    if not op.kind.pure or len(moving) > 1:
         return None
-    if not any(known):
-        return 0
-    if op.kind in (ops.ADD, ops.CAST):
-        return sum(known)
-    if op.kind is ops.SUB:
-        return known[0] - known[1]
-    factor = integer(op.operands[1]) if op.kind is ops.MUL else None
-    return None if factor is None else known[0] * factor
+    if not moving:
+        return _NONE
+    (value, step), first = moving[0], op.operands[0]
+    if op.kind in (ops.ADD, ops.CAST) or (op.kind is ops.SUB and value is first):
+        return step
+    if op.kind is not ops.MUL or step is None:
+        return None
+    other = op.operands[value is first]
+    if (number := integer(other)) is not None:
+        return Distance(step.number * number, step.factor)
+    known = step.factor is None and other not in steps and strides[other] == 0
+    return Distance(step.number, other) if known else None
 
 
 def _most_turns(loop: Op, steps: _Steps, strides: Strides) -> float:
     counter, _, following = carried(loop)[0]
-    test, step = loop.regions[0].yields[0].op, steps[counter] or 0
+    test, step = loop.regions[0].yields[0].op, (steps[counter] or _NONE).number
     if test is None or test.kind is not ops.LT or test.operands[0] is not following or step <= 0:
         return math.inf
     (second, _), (_, stop) = strides.ranges.numbers(test)
