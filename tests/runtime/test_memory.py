@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -149,3 +150,29 @@ def test_the_cpu_works_again_after_its_memory_has_run_out(python):
         "there is no memory left for the arrays of kernel 'sums'",
         "1024",
     ]
+
+
+def test_a_large_host_block_is_reused_only_once_nothing_can_see_it():
+    size, cpu = 5 << 22, cb.device("cpu")
+
+    def filled(value, size=size):
+        view = np.from_dlpack(cb.empty(size, cb.u8, device=cpu))
+        view[:] = value
+        return view
+
+    cpu.release_memory()
+    tracemalloc.start()
+    try:
+        seen = filled(1)[7:]
+        filled(2)
+        assert seen.min() == seen.max() == 1
+        assert np.from_dlpack(cb.empty(size, cb.u8, device=cpu)).min() == 2
+        assert not np.from_dlpack(cb.zeros(size, cb.u8, device=cpu)).any()
+        filled(3)
+        filled(4, size + 4096)
+        assert 2 * size < tracemalloc.get_traced_memory()[1] < 2.5 * size
+        del seen
+        cpu.release_memory()
+        assert tracemalloc.get_traced_memory()[0] < size / 2
+    finally:
+        tracemalloc.stop()

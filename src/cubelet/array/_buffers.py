@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from cubelet import host
+from cubelet.devices import spare
 from cubelet.devices.device import Allocation, Device
 from cubelet.devices.tensor import Borrowed, DeviceTensor
 from cubelet.errors import DeviceError
@@ -145,6 +146,11 @@ def allocate(device: Device, nbytes: int, *, zeroed: bool = False) -> Allocation
             memory.zero(allocation)
         return allocation
     try:
+        if nbytes >= spare.LEAST_BYTES:
+            if not zeroed:
+                block = spare.Block(nbytes + _CACHE_LINE)
+                return Borrowed(block, block.address + -block.address % _CACHE_LINE)
+            spare.release()
         raw = (np.zeros if zeroed else np.empty)(nbytes + _CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
         raise DeviceError(f"{device} is out of memory for an array of {nbytes} bytes") from None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Protocol, Self
 
 from cubelet import host
-from cubelet.devices import deferred
+from cubelet.devices import deferred, spare
 from cubelet.devices.scripts import Script, ScriptedLaunch
 from cubelet.devices.work import NO_USES, Chain, Dispatch, HostStamp, Program, Stamp, Step, Uses
 from cubelet.ir.nodes import Function
@@ -158,8 +158,9 @@ class Device(abc.ABC):
         """Both figures are 0 on a device that works in host memory."""
         return MemoryUsage(0, 0)
 
-    def release_memory(self) -> None:  # noqa: B027
+    def release_memory(self) -> None:
         """Wait for every launch, and give the driver back what no array is using."""
+        spare.release()
 
     def _stamp(self, uses: Uses = NO_USES) -> Stamp:
         """A stamp on the queue that a launch with these tensors would take."""
