@@ -178,6 +178,21 @@ def test_a_heavy_epilogue_leaves_hoppers_large_tiles(device, rows):
     np.testing.assert_allclose(found, wanted, rtol=4e-3, atol=4e-3)
 
 
+def test_a_product_is_narrowed_before_it_is_stored(device):
+    x, weight = randoms((40, 16), (16, 96))
+
+    def layer(xp, x, weight):
+        narrow = xp.astype(x @ weight, np.float16)
+        return narrow - xp.max(narrow, axis=-1, keepdims=True)
+
+    arrays = own(x, weight)
+    with launches() as seen:
+        found = layer(xp, *arrays).numpy()
+    last = [seen[-1].arguments.leaves[k] for k in seen[-1].special.memories.values()]
+    assert len(seen) == 2 and {each.dtype for each in last} == {cb.f16}
+    np.testing.assert_allclose(found, layer(np, x, weight), atol=2e-2)
+
+
 def test_a_repeated_join_takes_each_calls_own_arrays_and_axis(device):
     for turn, axis in enumerate([0, 0, 1, -1, 0, 1]):
         a, b = (each + turn for each in randoms((2, 3), (2, 3)))

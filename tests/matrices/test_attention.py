@@ -12,6 +12,7 @@ from cubelet.ops._attention.plans import Plan, Schedule
 # Each with the devices that it is for. The check device, and any CUDA card, run them all.
 SCHEDULES = {
     "specialised": "cubins-sm90",
+    "small": "cubins-sm90",
     "staged": "cubins vulkan webgpu",
     "direct": "modules",
     "units": "cpu",
@@ -40,6 +41,7 @@ def force(device, monkeypatch):
             heads.append(heads == [depth, width])
             return {
                 "specialised": Plan(Schedule.ONLINE, 64, 32, *heads, 4, 2, 1),
+                "small": Plan(Schedule.ONLINE, 64, 32, *heads, 4, 1),
                 "staged": Plan(Schedule.ONLINE, 16, 16, *heads, 1, 1),
                 "direct": Plan(
                     Schedule.ONLINE, 32, 32, *heads, 2, steps_back=heads[2] and keys >= 32
@@ -141,6 +143,13 @@ def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
 def test_the_default_schedule_for_each_type_and_head_size(device, name, size, queries):
     q, k, v = (normal(2, n, size, dtype=getattr(cb, name).dtype) for n in (queries, 150, 150))
     check(attention(q, k, v[:, ::-1]), exact(q, k, v[:, ::-1]))
+
+
+@pytest.mark.meant_for("cubins-sm90")
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_default_schedule_for_many_keys(device, size):
+    q, k, v = (normal(n, size) for n in (130, 1100, 1100))
+    check(attention(q, k, v[::-1]), exact(q, k, v[::-1]))
 
 
 @EACH_SCHEDULE

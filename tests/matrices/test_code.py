@@ -29,9 +29,9 @@ class Profiled(Device):
         raise Written(self._target.code(function))
 
 
-def code_of(profile, function, count, dtype):
+def code_of(profile, function, count, dtype, shape=(2048, 128)):
     with Profiled(profile), pytest.raises(Written) as caught:
-        x = aligned(np.zeros((256, 128), dtype.dtype))
+        x = aligned(np.zeros(shape, dtype.dtype))
         function(*([x, x.T] if count == 2 else [x] * count))
     (code,) = caught.value.args
     return code if isinstance(code, str) else spirv_tools.disassemble(code)
@@ -58,6 +58,18 @@ TENSORS = ["LoadTensorNV", "StoreTensorNV", "OpTensorLayoutSliceNV", "OpCooperat
 def test_the_hardwares_own_instructions_are_there(profile, operation, dtype, wanted):
     code = code_of(profile, *operation, dtype)
     assert [each for each in wanted if each not in code] == []
+
+
+@pytest.mark.parametrize(("depth", "paired"), [(112, False), (128, True)])
+def test_cubes_pair_up_where_rows_straddle_the_caches_lines(depth, paired):
+    """`aligned` gives these rows 256 and 288 bytes."""
+    code = code_of("cuda-sm90", *MATMUL, cb.f16, (2048, depth))
+    assert ("multicast::cluster" in code) == ("__cluster_dims__" in code) == paired
+
+
+def test_attention_over_few_keys_has_no_roles():
+    code = code_of("cuda-sm90", *ATTENTION, cb.f16, (128, 64))
+    assert "wgmma.mma_async" in code and "setmaxnreg" not in code
 
 
 @pytest.mark.parametrize("profile", ["cuda-sm90", "vulkan-nvidia"])

@@ -14,7 +14,8 @@ from cubelet.ops._matmul.plans import Plan, Schedule, Share
 # Each with the devices that it is for. The check device, and any CUDA card, run them all.
 SCHEDULES = {
     "specialised": "cubins-sm90",
-    "aligned": "cubins-sm90",
+    "flipped": "cubins-sm90",
+    "paired": "cubins-sm90",
     "direct": "modules vulkan",
     "padded": "modules",
     "planes": "cubins vulkan",
@@ -38,9 +39,8 @@ def small_plan(name, device):
     lanes = device.plane_dim
     return {
         "specialised": Plan(Schedule.SPECIALISED, 64, 32, 32, cb.f32, 4, 2, 1),
-        "aligned": Plan(
-            Schedule.SPECIALISED, 64, 16, 32, cb.f32, 4, 2, 1, flipped=True, aligns=True
-        ),
+        "flipped": Plan(Schedule.SPECIALISED, 64, 16, 32, cb.f32, 4, 2, 1, flipped=True),
+        "paired": Plan(Schedule.SPECIALISED, 64, 128, 32, cb.f32, 4, 2, 1, paired=True),
         "direct": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2),
         "padded": Plan(Schedule.DIRECT, 32, 32, 32, cb.f32, 2, pads=True),
         "planes": Plan(
@@ -108,6 +108,24 @@ def test_each_schedule_with_batches_an_epilogue_and_a_split_depth(force, name, p
     )
     index = np.indices(found.shape)
     np.testing.assert_array_equal(found, exact(a, b) * 0.5 + bias + 1000 * index[0] + index[-2])
+
+
+@pytest.mark.meant_for("cubins-sm90")
+@pytest.mark.parametrize("turned", [False, True])
+def test_pairs_share_copies_through_many_tiles_and_an_odd_number_of_rows(force, device, turned):
+    force("paired")
+    m = 64 * (2 * device.processors + 1)
+    a, b = whole_numbers(m, 104), whole_numbers(104, 136)
+    found = ops.matmul(aligned(a), aligned(b.T).T if turned else aligned(b), dtype=cb.f32)
+    np.testing.assert_array_equal(found, exact(a, b))
+
+
+@pytest.mark.meant_for("cubins-sm90")
+def test_whole_tiles_go_to_rows_of_odd_length(force):
+    force("specialised")
+    a, b, whole = whole_numbers(131, 32), whole_numbers(32, 71), np.full((133, 71), -7, "f2")
+    ops.matmul(a, b, out=whole[1:-1])
+    np.testing.assert_array_equal(whole, np.pad(exact(a, b), [(1, 1), (0, 0)], constant_values=-7))
 
 
 @pytest.mark.parametrize("name", ["f16", "bf16", "f32", "f64", "e4m3", "i8", "u8", "i32"])

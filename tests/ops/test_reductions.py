@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
+from cubelet.ops import _teams
 from draws import BF16, FLOATS, INTEGERS, assert_close, examples, is_float
 
 NAMES = ["sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"]
@@ -74,6 +75,12 @@ def test_each_team_reduces_long_lines(device, draw, scope, parts, name):
 )
 def test_many_columns_and_very_long_lines(device, draw, name, shape, axis):
     compare(draw, name, values(draw, name, shape, "f4"), axis=axis)
+
+
+@pytest.mark.parametrize("name", ["sum", "argmax", "var"])
+def test_units_share_each_of_many_columns(device, draw, parts, monkeypatch, name):
+    monkeypatch.setattr(_teams, "_MANY_COLUMNS", 100)
+    compare(draw, name, values(draw, name, (2, 601, 141), "f4"), axis=1)
 
 
 def test_each_team_reduces_axes_that_cannot_merge(device, draw, scope, parts):

@@ -86,11 +86,13 @@ class Meeting:
 class TileCopy:
     """The tensor's axes are in order of lines' elements, then lines, then any others.
 
-    The start along the first is on a chunk.
+    The start along the first is on a chunk. With `paired`, both cubes of a pair make this same
+    copy, and only once the tile is free in both. So each may fetch half of it, for the two.
     """
 
     arrangement: Arrangement
     rank: int
+    paired: bool = False
 
 
 def _in_role(at: Evaluation, /, *operands: Lanes) -> Lanes:
@@ -124,6 +126,9 @@ IN_ROLE = Operation("in_role", lambda op: op.result.type is BOOL, _in_role)
 _ORDERS = Effect.WRITE | Effect.BARRIER
 # (signals), by the whole cube between two barriers. The attribute is the planes in a phase.
 RESET = Operation("reset", _signals, None, _ORDERS)
+# (signals), by the whole cube, once, after their reset. Cubes 2c and 2c + 1 are a pair, and arrive
+# at these alike. A target that shares `paired` copies must end a phase only when both cubes have.
+PAIR = Operation("pair", _signals, None, _ORDERS)
 # (signals, index), by a whole plane. The attribute says whether it may have written a tile.
 ARRIVE = Operation("arrive", _signals, None, _ORDERS)
 # (signals, index, phase). Gives true if the wait is known to be endless. Phase -1 has ended.

@@ -47,6 +47,8 @@ _SIMD_TEAMS, _SIMD_STRIPS, _SIMD_PART, _STRIP = 256, 64, 1 << 14, 1024
 _RESIDENT_UNITS, _WAVES = 2048, 4
 # A unit that is alone on a line of this length keeps twice as many loads in flight.
 _LONG_COLUMN = 256
+# Scratch memory holds too few parts of this many columns to fill a GPU, so units share each.
+_MANY_COLUMNS, _SHARERS, _SHARING_UNITS = 1 << 15, 4, 512
 # The rest of 1 MiB is for the rounds that join the parts.
 SCRATCH_BYTES = 7 << 17
 
@@ -75,11 +77,13 @@ class Team:
     ways: int
     # Whether a step's loads must all be begun first. To save registers, drivers put some off.
     eager: bool = False
+    # If not 0, a cube takes this many neighbouring lines, with a member of each side by side.
+    abreast: int = 0
 
     @property
     def in_step(self) -> bool:
         """Whether a cube's units keep together, so that a CPU reads rows in memory's order."""
-        return self.scope is Scope.UNIT and self.planes > 1
+        return self.abreast > 0 and self.width == 1
 
     @property
     def step(self) -> int:
@@ -94,9 +98,11 @@ class Team:
     ) -> tuple[Launch, Tasks | None]:
         """A team for each index of a shape. Launches of one `kind` share a kernel object."""
         count, kernel = math.prod(shape), kernel_for(function, (self, len(shape), kind), fast_math)
-        if self.in_step:
-            cubes = (*shape[:-1], -(-shape[-1] // _STRIP))
-            return kernel[math.prod(cubes), _STRIP], Tasks(divisors(cubes), count)
+        if self.abreast:
+            cubes = (*shape[:-1], -(-shape[-1] // self.abreast))
+            return kernel[math.prod(cubes), self.abreast * self.width], Tasks(
+                divisors(cubes), count
+            )
         tasks = Tasks(divisors(shape), count)
         if self.scope is Scope.UNIT:
             return (
@@ -107,12 +113,13 @@ class Team:
 
     @func
     def task(self, tasks: Tasks | None) -> tuple[Dynamic, ...]:
-        """This team's index. One that has none ends here, unless it must keep in step."""
+        """This team's index. One that has none ends here, unless it goes abreast with others."""
         if tasks is None:
             return tuple(positions.coords())
-        if self.in_step:
+        if self.abreast:
             *outer, strip = unravel(positions.CUBE_POS, tasks.sizes)
-            return *outer, strip * _STRIP + positions.UNIT_POS
+            place = positions.UNIT_POS % self.abreast if self.width > 1 else positions.UNIT_POS
+            return *outer, strip * self.abreast + place
         if self.scope is Scope.UNIT:
             return unravel(positions.ABSOLUTE_POS, tasks.sizes)
         if self.scope is Scope.CUBE or self.planes == 1:
@@ -126,7 +133,7 @@ class Team:
     @func
     def member(self) -> Dynamic:
         if self.scope is Scope.UNIT:
-            return 0
+            return positions.UNIT_POS // self.abreast if self.width > 1 else 0
         return positions.UNIT_POS if self.scope is Scope.CUBE else positions.UNIT_POS_PLANE
 
     @func
@@ -143,12 +150,21 @@ class Team:
     def join(self, state: State, combine: Combine) -> State:
         """All the members' states as one, on every member."""
         if self.scope is Scope.UNIT:
-            return state
+            return state if self.width == 1 else tree(self._of_each_member(state), combine)
         state = across_plane(state, combine)
         if self.scope is Scope.PLANE:
             return state
         joined: State = tree(of_each_plane(state), combine)
         return joined
+
+    @func
+    def _of_each_member(self, state: State) -> list[State]:
+        slots = [shared(positions.CUBE_DIM, value.dtype) for value in state]
+        for slot, value in zip(slots, state, strict=True):
+            slot[positions.UNIT_POS] = value
+        sync_cube()
+        line = positions.UNIT_POS % self.abreast
+        return [tuple(slot[k * self.abreast + line] for slot in slots) for k in range(self.width)]
 
 
 @func
@@ -214,9 +230,11 @@ def reducing_team(x: Operand, kept: int, device: Device) -> Team:
     scope, run = best_scope(x, kept, device), run_length(x, device)
     wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
     if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
-        return interned(Team(scope, 1, _STRIP // device.plane_dim, 1, 8))
+        return interned(Team(scope, 1, 1, 1, 8, abreast=_STRIP))
     if scope is Scope.UNIT and not device.is_simd and x.shape[-1] >= _LONG_COLUMN:
-        return interned(Team(scope, 1, 1, 1, 16, eager=device.plane_dim > 1))
+        sharers = _SHARERS if x.shape[kept - 1] >= _MANY_COLUMNS else 1
+        abreast = min(_SHARING_UNITS, device.max_cube_dim) // sharers if sharers > 1 else 0
+        return interned(Team(scope, sharers, 1, 1, 16, device.plane_dim > 1, abreast))
     return team_of(scope, device, run, 8 if run == 1 else 4)
 
 
@@ -276,5 +294,5 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
 
 def least_steps(team: Team, device: Device) -> int:
     """A shorter part would not repay the launch that joins the parts."""
-    lanes = device.plane_dim * team.planes if team.scope is Scope.UNIT else 1
+    lanes = (team.abreast or device.plane_dim) if team.scope is Scope.UNIT else 1
     return max(_SIMD_PART // (team.step * lanes), 8) if device.is_simd else 8

@@ -26,7 +26,7 @@ from cubelet.std.division import FastDivmod
 
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
-_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
+_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 4
 
 
 @intrinsic
@@ -42,20 +42,22 @@ def _through_shared(
     # The extra column puts the elements of a column in different banks.
     tile = shared((side, side + 1), target.dtype)
     line, along = divmod(UNIT_POS, side)
-    lines = [line + k for k in range(0, side, CUBE_DIM // side)]
+    steps = list(range(0, side, CUBE_DIM // side))
     whole = (top + side <= rows) & (left + side <= columns)
     if whole:
-        values = [source[*batch, top + along, left + j] for j in lines]
+        first = source[*batch, top + along, left + line :]
+        values = [first[k] for k in steps]
     else:
         # Past the edge it reads the last element again, so that no branch holds back the loads.
         i = min(top + along, rows - 1)
-        values = [source[*batch, i, min(left + j, columns - 1)] for j in lines]
-    for j, value in zip(lines, values, strict=True):
-        tile[j, along] = converted(value, target.dtype)
+        values = [source[*batch, i, min(left + line + k, columns - 1)] for k in steps]
+    for k, value in zip(steps, values, strict=True):
+        tile[line + k, along] = converted(value, target.dtype)
     sync_cube()
     if whole:
-        for i, value in [(i, tile[along, i]) for i in lines]:
-            target[*batch, top + i, left + along] = value
+        own = target[*batch, top + line :, left + along]
+        for k, value in [(k, tile[along, line + k]) for k in steps]:
+            own[k] = value
     elif left + along < columns:
         for i in range(line, min(side, rows - top), CUBE_DIM // side):
             target[*batch, top + i, left + along] = tile[along, i]

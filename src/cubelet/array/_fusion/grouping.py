@@ -169,6 +169,8 @@ class _Grouper:
             return not stored
         if isinstance(node, Product):
             return self._join_product(group, access, stored)
+        if group.members and self._suits_its_product_better(group, slot, stored):
+            return False
         found = self._line_for(group, slot, place, inner)
         if found is None or (stored and not self._can_store(group, node.size, place, *found)):
             return False
@@ -192,6 +194,19 @@ class _Grouper:
                 is_target = isinstance(node, Store) and k == 1
                 self.uses[read.slot].append(_Use(group, None if is_target else read.place, inner))
         return True
+
+    def _suits_its_product_better(self, group: Group, slot: int, stored: bool) -> bool:
+        """Whether it narrows a product that this group would have to read, wide, from memory."""
+        node, *operands = self.entries[slot]
+        if type(node) is not Map or node.dtype not in _EPILOGUE_TYPES:
+            return False
+        for k in (k for k in operands if k >= 0 and not self.uses[k] and not self.wanted[k]):
+            source, *factors = self.entries[k]
+            narrows = source.size == node.size and source.dtype.itemsize > node.dtype.itemsize
+            if isinstance(source, Product) and narrows:
+                weight = group.weight + _weight(node)
+                return stored or not self._may_follow(group, weight, source, factors)
+        return False
 
     def _line_for(
         self, group: Group, slot: int, place: Placement, inner: bool
@@ -246,11 +261,7 @@ class _Grouper:
         (node, *operands), place = self.entries[access.slot], access.place
         assert place is not None
         if group.members:
-            if stored or group.line or group.product is not None or len(group.stored) > 1:
-                return False
-            if self.entries[group.root][0].dtype not in (node.dtype, *_EPILOGUE_TYPES):
-                return False
-            if group.weight > _MOST_TENSOR_CORE_WEIGHT and self._has_large_tiles(node, operands):
+            if stored or not self._may_follow(group, group.weight, node, operands):
                 return False
             if len(place.steps) < len(group.domain) or not place.covers(node.size, group.domain):
                 return False
@@ -258,8 +269,7 @@ class _Grouper:
             if any(_along(place, each, group.domain, node.shape) is None for each in places):
                 return False
             bound = node.device._target.capabilities.binds_tensors
-            crowded = bound and len(places) + 2 > _MOST_BOUND_TENSORS
-            if crowded or isinstance(self.entries[group.root][0], Store):
+            if bound and len(places) + 2 > _MOST_BOUND_TENSORS:
                 return False
         group.product, group.members[access] = access, ()
         group.stored += [access] * stored
@@ -267,9 +277,16 @@ class _Grouper:
         self._require(group, operands)
         return True
 
-    def _has_large_tiles(self, node: Product, factors: Sequence[int]) -> bool:
+    def _may_follow(self, group: Group, weight: int, node: Product, factors: Sequence[int]) -> bool:
+        """Whether a group of this weight is of a kind that can be the product's epilogue."""
+        root = self.entries[group.root][0]
+        if group.line or group.product is not None or len(group.stored) > 1:
+            return False
+        if isinstance(root, Store) or root.dtype not in (node.dtype, *_EPILOGUE_TYPES):
+            return False
         scope = node.device.matrix_scope(self.entries[factors[0]][0].dtype)
-        return scope == "group" and min(node.shape[-2:], default=0) >= _FEW_ROWS
+        large = scope == "group" and min(node.shape[-2:], default=0) >= _FEW_ROWS
+        return weight <= _MOST_TENSOR_CORE_WEIGHT or not large
 
 
 def _weight(node: Map | Reduce) -> int:

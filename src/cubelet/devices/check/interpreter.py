@@ -40,7 +40,7 @@ from cubelet.ir.nodes import (
 )
 from cubelet.ir.products import GROUP_PRODUCT
 from cubelet.ir.queries import is_cube_barrier, is_role
-from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, MEET, RESET, STORE_TILE, WAIT, Group
+from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, MEET, PAIR, RESET, STORE_TILE, WAIT, Group
 from cubelet.lang.evaluator.debugging import BREAKPOINT, Stop
 from cubelet.lang.frontend import deep_recursion
 from cubelet.lang.values.overflow import OVERFLOWS
@@ -121,7 +121,7 @@ class Interpreter:
             WAIT: tiles.wait,
             COPY_TILE: tiles.copy,
             STORE_TILE: tiles.store,
-            DRAIN: lambda *_: [],
+            **dict.fromkeys((DRAIN, PAIR), lambda *_: []),
             GROUP_PRODUCT: tiles.multiply,
         }
         self._special |= dict.fromkeys(self._of_tiles, self._on_tiles)

@@ -114,8 +114,9 @@ def _recipe(
         _check_mask(each, (*shape[:-1], k.shape[-2]))
     others += [] if out is None else [require_output(out, shape, q.dtype)]
     device, (*batch, length, _) = place([q, k, v, *others]), shape
-    plan = plans.choose(length, k.shape[-2], q.shape[-1], v.shape[-1], q.dtype, device)
-    blocks = math.prod(batch) * -(-length // plan.queries)
+    heads = math.prod(batch)
+    plan = plans.choose(length, k.shape[-2], q.shape[-1], v.shape[-1], heads, q.dtype, device)
+    blocks = heads * -(-length // plan.queries)
     groups = plans.groups(plan, max(blocks, 1), k.shape[-2], device) if plan.decodes else 1
     # The hardware's own exponential is far closer than a narrow result can show.
     rough = dtypes.is_narrow(q.dtype)

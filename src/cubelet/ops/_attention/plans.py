@@ -18,6 +18,9 @@ SIDE = 4
 _MOST_DECODED = 2
 # A part of the keys is worth a plane of its own from this many.
 _FEWEST_KEYS = 64
+# Up to this many keys, Hopper is quicker with many small cubes that wait for their own copies. So
+# it is up to the second number, if each processor gets enough of them to hide those waits.
+_FEW_KEYS, _SOME_KEYS, _ENOUGH_CUBES = 256, 1024, 8
 
 
 class Schedule(enum.Enum):
@@ -58,10 +61,19 @@ def _padded(size: int, unit: int) -> int:
     return max(-(-size // unit), 1) * unit
 
 
-def choose(queries: int, keys: int, depth: int, width: int, dtype: DType, device: Device) -> Plan:
-    """For this many queries and keys to a head."""
+def choose(
+    queries: int, keys: int, depth: int, width: int, heads: int, dtype: DType, device: Device
+) -> Plan:
+    """For this many queries and keys to each of the heads."""
     few = 1 if queries <= _MOST_DECODED else 16 if queries <= 16 else 64 if queries <= 64 else 128
     plan = _choose(few, depth, width, dtype, device)
+    crowded = heads * -(-queries // 64) >= _ENOUGH_CUBES * processors(device)
+    if (
+        plan.producers
+        and max(depth, width) <= 128
+        and keys <= (_SOME_KEYS if crowded else _FEW_KEYS)
+    ):
+        plan = dataclasses.replace(plan, queries=64, keys=64, planes=4, stages=1, producers=0)
     steps_back = plan.fills_heads and not (plan.stages or plan.decodes) and keys >= plan.keys
     return interned(dataclasses.replace(plan, steps_back=steps_back))
 

@@ -133,13 +133,17 @@ def _recipe(
     dtype = _working_type(dtype, stored, a.dtype, b.dtype)
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
     deep_a, deep_b = (_has_deep_lines(x, deep) for x, deep in sides)
-    suits = all(len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides)
+    taken = [len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides]
+    straddles = taken[0] and _straddles(a), taken[1] and _straddles(b)
     count, m, n = (max(size, 1) for size in (math.prod(batch), rows, columns))
     sums = dtypes.widened(dtype)
-    problem = Problem(count, m, n, a.shape[-1], dtype, sums, (deep_a, deep_b), suits)
+    problem = Problem(
+        count, m, n, a.shape[-1], dtype, sums, (deep_a, deep_b), all(taken), straddles
+    )
     plan, parts = (found := plans.choices(problem, device))[min(choice, len(found) - 1)]
     tasks = parts * problem.tiles(plan)
-    cubes = min(tasks, processors(device) * plan.residents) if plan.producers else tasks
+    resident = max(processors(device) * plan.residents // plan.together, 1) * plan.together
+    cubes = min(tasks, resident) if plan.producers else tasks
     launch = kernel_for(_SCHEDULES[plan.schedule], plan)[
         cubes, Planes(plan.planes + plan.producers)
     ]
@@ -200,6 +204,10 @@ def _as_it_is(x: TensorArgument, dtype: DType, deep: int) -> bool:
     return x.dtype is dtype and contiguous_axis(x) in ((-1, -2) if dtype.itemsize == 2 else (deep,))
 
 
+def _straddles(x: TensorArgument) -> bool:
+    return max(x.strides[-2:]) * x.dtype.itemsize % plans.LINE_BYTES != 0
+
+
 def _operand(
     x: TensorArgument, dtype: DType, plan: Plan, deep: int
 ) -> tuple[Callable[[Dynamic], Dynamic] | None, bool]:
@@ -210,8 +218,6 @@ def _operand(
     if plan.schedule is Schedule.SPECIALISED and 0 not in shape:
         turned = deep == -2 and (dtype.itemsize != 2 or axis == deep)
         suits, tile = _as_it_is(x, dtype, deep), (1, plans.LINE_BYTES // dtype.itemsize)
-        if plan.aligns and axis == -1 - turned:
-            suits &= x.strides[-2 + turned] % tile[1] == 0
     else:
         fed = plan.schedule is Schedule.DIRECT and 0 not in shape
         if plan.pads:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,6 +25,8 @@ _MOST_THIN_ROWS = 4
 _TALLEST = 384
 # A line of a GPU's cache.
 LINE_BYTES = 128
+# Copying a row or column of a tile takes as long as this many sums, or the second if it straddles.
+_COPY_COSTS = 85, 133
 # With every size at least this, a copy of the operands costs less than it can save.
 _WORTH_PADDING = 2048
 # Past this depth one running sum of floats swallows small terms, so there is one for each stretch.
@@ -75,21 +76,27 @@ class Plan:
     flipped: bool = False
     # Whether the operands are padded to whole tiles, since any test of an edge slows the driver.
     pads: bool = False
-    # Whether rows that do not start on a line are worth copying. The copy engine is slow on them.
-    aligns: bool = False
-    # The rows of tiles in a band.
+    # Whether cubes go in pairs, which take one tile above another and share their copies of `b`.
+    paired: bool = False
+    # The rows of tiles in a band. Pairs need an even number.
     band: int = 8
     # A blocked schedule takes the columns of a tile in this many strips.
     strips: int = 1
     # If not 0, a pipelined schedule sets its sums aside and starts afresh after this many steps.
     stretch: int = 0
 
+    @property
+    def together(self) -> int:
+        """The rows of tiles are a multiple of this, so the last may lie outside the result."""
+        return 2 if self.paired else 1
+
 
 @dataclass(frozen=True)
 class Problem:
     """`deep_lines` says, of each operand, whether it is contiguous along the depth.
 
-    With `suits_engines`, Hopper can take both as they are.
+    With `suits_engines`, Hopper can take both as they are. One that it takes `straddles` if its
+    lines do not start where the cache's do.
     """
 
     batches: int
@@ -100,10 +107,12 @@ class Problem:
     sums: DType
     deep_lines: tuple[bool, bool]
     suits_engines: bool
+    straddles: tuple[bool, bool] = (False, False)
 
     def tiles(self, plan: Plan) -> int:
         rows, columns = (self.columns, self.rows) if plan.flipped else (self.rows, self.columns)
-        return self.batches * -(-rows // plan.rows) * -(-columns // plan.columns)
+        down = -(-rows // (plan.rows * plan.together)) * plan.together
+        return self.batches * down * -(-columns // plan.columns)
 
 
 def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
@@ -139,7 +148,10 @@ def _cost(problem: Problem, device: Device, plan: Plan) -> float:
         # Planes past the last row do nothing, and a copy costs as much as some rows more.
         rows = problem.columns if plan.flipped else problem.rows
         return waves * (rows / -(-rows // plan.rows) + 16 + plan.planes / 4)
-    return waves * (max(area, 85 * edges) if plan.producers else area + 48 * edges)
+    if not plan.producers:
+        return waves * (area + 48 * edges)
+    left, right = (_COPY_COSTS[each] for each in problem.straddles[:: -1 if plan.flipped else 1])
+    return waves * max(area, left * plan.rows + right * plan.columns / plan.together)
 
 
 def _room(
@@ -153,19 +165,18 @@ def _room(
 
 
 def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
-    dtype, sizes = problem.dtype, (problem.rows, problem.columns, problem.depth)
+    dtype = problem.dtype
     # Products of 8-bit floats are added afresh at each step, which takes more registers.
     afresh = dtype.is_float and dtype.itemsize == 1
     wide = [(128, 192), (64, 192)] if afresh else [(128, 256), (128, 192), (192, 192), (64, 256)]
-    few = -(-min(sizes[:2]) // STRIP) * STRIP
-    aligns = min(sizes) >= _WORTH_PADDING and math.prod(sizes) >= 8 * _WORTH_PADDING**3
+    few = -(-min(problem.rows, problem.columns) // STRIP) * STRIP
     for rows, columns in [*wide, (128, 128), (64, 128), (64, 64), *[(64, few)] * (few < 64)]:
         narrow, planes = columns < 64, rows // STRIP
         # Those, and narrow tiles, need longer steps to cover the wait at the end of each.
         depth = LINE_BYTES // dtype.itemsize * (2 if narrow or (afresh and columns > 128) else 1)
         # A narrow tile is all waiting for memory, so a processor has room for two.
         spare = planes * RING_BYTES + narrow * (device.max_shared_bytes // 2 + _SPARE_BYTES)
-        yield Plan(
+        plan = Plan(
             Schedule.SPECIALISED,
             rows,
             columns,
@@ -176,8 +187,11 @@ def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
             producers=4,
             residents=1 + narrow,
             flipped=narrow and problem.rows < problem.columns,
-            aligns=aligns,
         )
+        yield plan
+        # Where copies keep up, a pair gains nothing, and takes a microsecond to meet.
+        if any(problem.straddles) and problem.rows > rows and not narrow:
+            yield dataclasses.replace(plan, paired=True)
 
 
 def _direct(problem: Problem, device: Device) -> Iterator[Plan]:

@@ -86,14 +86,17 @@ class Product(NamedTuple):
         out = out[..., None, :] if self.x1.ndim == 1 else out
         return out.mT if self.flipped else out
 
+    def _tiles(self, plan: Plan) -> tuple[Dynamic, Dynamic]:
+        rows, columns = self.out.shape[-2:]
+        down = ceil_div(rows, plan.rows * plan.together) * plan.together
+        return down, ceil_div(columns, plan.columns)
+
     def task_count(self, plan: Plan) -> Dynamic:
-        *batch, rows, columns = self.out.shape
-        return math.prod(batch) * ceil_div(rows, plan.rows) * ceil_div(columns, plan.columns)
+        return math.prod((*self.out.shape[:-2], *self._tiles(plan)))
 
     def task(self, plan: Plan, number: Dynamic) -> Task:
         """Tasks go down bands of a few tiles, so that those running together share operands."""
-        *batches, rows, columns = self.out.shape
-        down, across = ceil_div(rows, plan.rows), ceil_div(columns, plan.columns)
+        batches, (down, across) = self.out.shape[:-2], self._tiles(plan)
         matrix, tile = divmod(number, down * across)
         band, within = divmod(tile, plan.band * across)
         column, row = divmod(within, min(plan.band, down - band * plan.band))

@@ -15,7 +15,7 @@ from cubelet.lang.values.positions import (
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
 from cubelet.std.matrices.groups import roles
-from cubelet.std.matrices.pipelines import pipeline
+from cubelet.std.matrices.pipelines import paired, pipeline
 
 
 @func
@@ -28,6 +28,7 @@ def specialised(product: Product, plan: Comptime[Plan]) -> None:
     """Each cube takes many tasks. One role copies, and starts the next while one is written."""
     sources, count = product.sources(plan), product.task_count(plan)
     pipe = pipeline(plan.stages, *sources, producers=plan.producers, consumers=plan.planes)
+    pipe = paired(pipe, 1) if plan.paired else pipe
 
     def produce() -> None:
         done = 0

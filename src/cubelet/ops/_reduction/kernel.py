@@ -68,7 +68,7 @@ def reduce_parts(
 ) -> None:
     """The sources' axes are the lines', the rows' and one more. The targets' are part and line."""
     part, *line = team.task(tasks)
-    length, exists = sources[0].shape[-1], not team.in_step or line[-1] < targets[0].shape[-1]
+    length, exists = sources[0].shape[-1], not team.abreast or line[-1] < targets[0].shape[-1]
     band, piece = divmod(part, cuts.pieces) if cuts.sizes else (0, part)
     start = piece * cuts.steps * team.step
     stop = min(start + cuts.steps * team.step, length)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -75,10 +76,17 @@ def engine_operands(
     return [*places, *numbers], TileCopy(tile._form.arrangement, len(order))
 
 
-def by_engine(window: Window, tile: SharedTile, order: Sequence[int], signal: list[Value]) -> bool:
+def by_engine(
+    window: Window,
+    tile: SharedTile,
+    order: Sequence[int],
+    signal: list[Value],
+    paired: bool = False,
+) -> bool:
     """For one plane to run. Gives whether that plane may have had to write the tile itself."""
     builder, aligned = current().builder, starts_on_a_chunk(window, order[0])
     operands, how = engine_operands(window, tile, order, signal)
+    how = dataclasses.replace(how, paired=paired)
 
     def by_the_plane() -> list[Value]:
         by_units(window, tile, None)

@@ -6,10 +6,12 @@ barriers: one that says it is full, and one that says it is free.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cubelet.errors import CompileError
+from cubelet.ir.tiles import PAIR
 from cubelet.lang.trace import Dynamic, current, intrinsic
 from cubelet.lang.values.arithmetic import constant_integer
 from cubelet.lang.values.runtime import describe
@@ -29,6 +31,7 @@ class _Feed:
     tiles: SharedTiles
     # The order in which the copy engine takes the axes, if it makes the copies.
     order: tuple[int, ...]
+    paired: bool = False
 
     def window(self, offsets: Dynamic = None) -> Window:
         moved = self.layout if offsets is None else self.layout.slice(offsets, self.layout.sizes)
@@ -74,14 +77,18 @@ class Pipeline:
             slot, phase = self._slot(step, "filling", [self._producers], uniform)
             group, signal = own_group(), self._full._place(slot)
             moves = [
-                (window, feed.tiles._at(slot), feed.order)
+                (window, feed.tiles._at(slot), feed)
                 for window, feed in zip(windows, self._feeds, strict=True)
             ]
-            manual = [(window, tile) for window, tile, order in moves if not order]
+            manual = [(window, tile) for window, tile, feed in moves if not feed.order]
 
             def start_engine() -> bool:
-                taken = [(window, tile, order) for window, tile, order in moves if order]
-                return sum(copies.by_engine(*move, signal) for move in taken) > 0
+                wrote = [
+                    copies.by_engine(window, tile, feed.order, signal, feed.paired)
+                    for window, tile, feed in moves
+                    if feed.order
+                ]
+                return any(wrote)
 
             def alone() -> None:
                 self._free._wait(slot, phase + -1)
@@ -143,3 +150,17 @@ def pipeline(
         arrivals = 1 if all(feed.order for feed in feeds) else filling
         full, free = new_barriers(count, arrivals, sum(reading))
     return Pipeline(feeds, full, free, filling, reading)
+
+
+@intrinsic
+def paired(pipe: Pipeline, source: int) -> Pipeline:
+    """The same pipeline, where cubes 2c and 2c + 1 may share the copies of one source.
+
+    Nothing checks the promise that this makes, so it is for the library alone: the cubes are even
+    in number, and a pair fills the same steps, from the same windows of that source.
+    """
+    if not pipe._feeds[source].order:
+        return pipe
+    current().builder.emit(PAIR, [pipe._free._memory.storage], ())
+    feeds = (dataclasses.replace(feed, paired=k == source) for k, feed in enumerate(pipe._feeds))
+    return dataclasses.replace(pipe, _feeds=tuple(feeds))

@@ -74,18 +74,22 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
         holding.once(lambda: through_ring(to_engine, slots - 1))
         return []
 
-    def by_lanes() -> list[Value]:
-        holding.once(lambda: through_ring(_store_rows, None if order is None else 0))
+    def by_lanes(send: Callable[[SharedTile, Window], None] = _store_rows) -> list[Value]:
+        holding.once(lambda: through_ring(send, None if order is None else 0))
         return []
 
     with sharing():
         first = dataclasses.replace(part_of_window(Index(), 0), boundary=0)
         if (order := copies.engine_axes(first, tiles._first)) is None:
-            by_lanes()
+            current().builder.branch(window.fits(), lambda: by_lanes(_store_rows_inside), by_lanes)
         else:
             require_writable(window.view)
             usable = both(window.fits(), copies.starts_on_a_chunk(window, order[0]))
             current().builder.branch(usable, by_engine, by_lanes)
+
+
+def _store_rows_inside(tile: SharedTile, target: Window) -> None:
+    _store_rows(tile, dataclasses.replace(target, inside=True))
 
 
 def _store_rows(tile: SharedTile, target: Window) -> None:

@@ -9,7 +9,7 @@ from cubelet.ir.nodes import Function, Op, Param
 from cubelet.ir.products import GROUP_PRODUCT
 from cubelet.ir.tiles import COPY_TILE, IN_ROLE, STORE_TILE, Group
 from cubelet.ir.types import I32
-from cubelet.targets.cuda import arithmetic, header
+from cubelet.targets.cuda import arithmetic, header, pairs
 from cubelet.targets.cuda.memory import Memory, stored
 from cubelet.targets.cuda.planes import LANE, PlanarValues
 from cubelet.targets.cuda.products import Products
@@ -89,6 +89,7 @@ class KernelWriter:
         members = {param: values.names.fresh(param.name) for param in function.params}
         values.texts.update({param: f"in.{name}" for param, name in members.items()})
         bounds = f"__launch_bounds__({function.grid.units}{', 1' * bool(values.openings)})"
+        bounds += f" {pairs.ATTRIBUTE}" * bool(self.tiles.paired)
         copies = any(op.kind in (COPY_TILE, STORE_TILE) for op in function.body.walk())
         arguments = f"const {'__grid_constant__ ' * copies}Arguments in"
         with values.braces(f'extern "C" __global__ void {bounds} {self.entry}({arguments})'):

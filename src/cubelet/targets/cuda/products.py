@@ -19,6 +19,8 @@ _NAMES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8:
 _SUMS = {F32: ("f32", "f"), I32: ("s32", "r")}
 # A descriptor counts addresses in units of 16 bytes, and has a code for the width of the swizzle.
 _ADDRESS_SHIFT = 4
+# In a cluster, the higher bits of an address say which cube it is in.
+_OWN_ADDRESS = (1 << 18) - 1
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -127,7 +129,7 @@ class Products:
 
     def _address(self, memory: Value, offset: Value) -> str:
         place = f"{self.values[memory]} + {self.values[offset]}"
-        return f"u32(__cvta_generic_to_shared({place})) >> {_ADDRESS_SHIFT}"
+        return f"(u32(__cvta_generic_to_shared({place})) & {_OWN_ADDRESS:#x}) >> {_ADDRESS_SHIFT}"
 
     def _group(self, op: Op, *_: str) -> list[str]:
         product, count = op.detail(GroupProduct), len(op.results)

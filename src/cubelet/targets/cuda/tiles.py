@@ -12,8 +12,9 @@ from cubelet.ir import ops
 from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value, integer
 from cubelet.ir.products import GROUP_PRODUCT
 from cubelet.ir.queries import is_cube_barrier, is_group_barrier
-from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, RESET, STORE_TILE, WAIT, TileCopy
+from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, PAIR, RESET, STORE_TILE, WAIT, TileCopy
 from cubelet.targets.clike.printer import Spelling
+from cubelet.targets.cuda import pairs
 from cubelet.targets.cuda.header import HEADER
 from cubelet.targets.cuda.planes import LANE
 from cubelet.targets.cuda.profile import Profile
@@ -60,14 +61,14 @@ _EXPECT = f"""\
 _MAP = "struct alignas(64) TensorMap { u64 words[16]; };"
 
 
-def _copy_function(rank: int) -> str:
-    axes = range(rank)
+def _copy_function(name: str, rank: int, halved: bool) -> str:
+    axes, (manner, cubes) = range(rank), pairs.TO_BOTH if halved else ("", "")
     return (
-        f"{INLINE} void copy_box(void* tile, const TensorMap& map, u64* signal"
+        f"{INLINE} void {name}(void* tile, const TensorMap& map, u64* signal"
         f"{''.join(f', i32 at{k}' for k in axes)}) {{\n"
         f'    asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global"\n'
-        '        ".mbarrier::complete_tx::bytes"\n'
-        f'        " [%0], [%1, {{{", ".join(f"%{3 + k}" for k in axes)}}}], [%2];"\n'
+        f'        ".mbarrier::complete_tx::bytes{manner}"\n'
+        f'        " [%0], [%1, {{{", ".join(f"%{3 + k}" for k in axes)}}}], [%2]{cubes};"\n'
         '        :: "r"(in_shared(tile)), "l"(&map), "r"(in_shared(signal))'
         + "".join(f', "r"(at{k})' for k in axes)
         + ' : "memory");\n}'
@@ -85,6 +86,11 @@ def _store_function(rank: int) -> str:
         + "".join(f', "r"(at{k})' for k in axes)
         + ' : "memory");\n}'
     )
+
+
+def _halved(how: TileCopy) -> bool:
+    """Whether each cube of a pair fetches half of the lines. A swizzle takes them by eights."""
+    return how.paired and how.arrangement.lines % (8 * pairs.CUBES) == 0
 
 
 def _bulk(instruction: str) -> str:
@@ -123,10 +129,12 @@ class Tiles:
         loops = (op for op in everything if op.kind is ops.LOOP)
         self._reused = {op.operands[0] for loop in loops for op in loop.walk() if op.kind is RESET}
         self._stores = any(op.kind is STORE_TILE for op in everything)
+        self.paired = {op.operands[0] for op in everything if op.kind is PAIR}
 
     def spellings(self) -> dict[Operation, Spelling]:
         return {
             RESET: self._reset,
+            PAIR: self._pair,
             ARRIVE: self._arrive,
             WAIT: self._wait,
             COPY_TILE: self._copy,
@@ -138,6 +146,8 @@ class Tiles:
         """A cube's shared memory must outlast the stores that read it."""
         if self._stores:
             self.values.line(_bulk("wait_group 0"))
+        if self.paired:
+            self.values.line(pairs.END)
 
     def publish(self) -> None:
         if self._fences:
@@ -161,16 +171,22 @@ class Tiles:
         with values.braces("if (threadIdx.x == 0)"):
             if row in self._reused:
                 self._each(row, "invalidate({})")
-            self._each(row, f"reset({{}}, {op.attribute})")
+            planes = op.detail(int) * (pairs.CUBES if row in self.paired else 1)
+            self._each(row, f"reset({{}}, {planes})")
             if self.profile.capabilities.matrices.tile_copies:
                 values.line(_FENCE)
         return []
 
+    def _pair(self, op: Op, _: str) -> list[str]:
+        self.values.line(pairs.BEGIN)
+        return []
+
     def _arrive(self, op: Op, signals: str, index: str) -> list[str]:
-        self.values.require(_ADDRESS, _ARRIVE)
+        paired = op.operands[0] in self.paired
+        self.values.require(_ADDRESS, pairs.ARRIVE if paired else _ARRIVE)
         if op.attribute:
             self.publish()
-        self.values.line(f"arrive({signals} + {index});")
+        self.values.line(f"arrive{'_in_pair' * paired}({signals} + {index});")
         return []
 
     def _wait(self, op: Op, signals: str, index: str, phase: str) -> str:
@@ -188,14 +204,19 @@ class Tiles:
         """For each request: its part of the tile with the map, and where it starts."""
         how = op.detail(TileCopy)
         layout, rank = how.arrangement, how.rank
-        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if layout.lines % n == 0)
+        own, numbers = layout.lines, list(numbers)
+        if _halved(how):
+            own //= pairs.CUBES
+            tile += f" + {pairs.RANK} * {layout.offset(own, 0)}"
+            numbers[1 - rank] = f"({numbers[1 - rank]} + {pairs.RANK} * {own})"
+        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if own % n == 0)
         address, *known = map(self._number, (op.operands[0], *op.operands[-3 * rank : -rank]))
         sizes, strides = tuple(known[:rank]), tuple(known[rank + 1 :])
         box = layout.panel, lines, *[1] * (rank - 2)
         described = TensorMap(address, self._index.size, layout.itemsize, sizes, strides, box)
         number = self.maps.setdefault(described, len(self.maps))
         for at in range(0, layout.length, layout.panel):
-            for line in range(0, layout.lines, lines):
+            for line in range(0, own, lines):
                 starts = map(self._start, numbers[-rank:], (at, line, *[0] * (rank - 2)))
                 yield f"{tile} + {layout.offset(line, at)}, in.maps[{number}]", ", ".join(starts)
 
@@ -203,13 +224,16 @@ class Tiles:
         self, op: Op, _: str, tiles: str, offset: str, signals: str, index: str, *rest: str
     ) -> list[str]:
         values, how, signal = self.values, op.detail(TileCopy), f"{signals} + {index}"
-        values.require(_ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(how.rank))
+        name = "copy_box_to_pair" if _halved(how) else "copy_box"
+        values.require(
+            _ADDRESS, _ELECT, _EXPECT, _MAP, _copy_function(name, how.rank, _halved(how))
+        )
         with values.braces("if (elected())"):
             if self._rereads:
                 values.line('asm volatile("fence.proxy.async.global;" ::: "memory");')
             values.line(f"expect({signal}, {how.arrangement.count * how.arrangement.itemsize});")
             for box, starts in self._boxes(op, f"{tiles} + {offset}", rest):
-                values.line(f"copy_box({box}, {signal}, {starts});")
+                values.line(f"{name}({box}, {signal}, {starts});")
         return []
 
     def _store(self, op: Op, _: str, tiles: str, offset: str, *rest: str) -> list[str]:
