@@ -249,6 +249,7 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     if device.name == "vulkan":
         twins = [gpu.Twin(tuple(x.shape), True, _TYPES[x.dtype]) for x in trial.inputs]
         trial = dataclasses.replace(trial, inputs=[twin.theirs for twin in twins])
+        torch.cuda.empty_cache()
     exact = trial.theirs(
         *(x.double() if x.is_floating_point() else x for x in trial.inputs), out=None
     )
@@ -258,6 +259,7 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
     dtype = trial.inputs[-1].dtype if exact.is_floating_point() else exact.dtype
     blank = functools.partial(torch.empty, size := tuple(exact.shape), dtype=dtype, device=home)
     del exact
+    torch.cuda.empty_cache()
     peer = {"cuda": trial.ours} if device.name == "vulkan" else {"PyTorch": trial.theirs}
     samplers, calls = {}, {}
     for who, function in {OURS: trial.ours, **peer}.items():

@@ -67,6 +67,11 @@ def test_cubes_pair_up_where_rows_straddle_the_caches_lines(depth, paired):
     assert ("multicast::cluster" in code) == ("__cluster_dims__" in code) == paired
 
 
+@pytest.mark.parametrize("dtype", [cb.f16, cb.bf16])
+def test_two_sums_are_narrowed_by_one_instruction(dtype):
+    assert f"cvt.rn.{dtype}x2.f32" in code_of("cuda-sm90", *MATMUL, dtype)
+
+
 def test_attention_over_few_keys_has_no_roles():
     code = code_of("cuda-sm90", *ATTENTION, cb.f16, (128, 64))
     assert "wgmma.mma_async" in code and "setmaxnreg" not in code

@@ -26,7 +26,7 @@ from cubelet.std.division import FastDivmod
 
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
-_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 4
+_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
 
 
 @intrinsic

@@ -31,7 +31,7 @@ from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 from cubelet.std.matrices.groups import roles
 from cubelet.std.matrices.pipelines import pipeline
-from cubelet.std.matrices.stores import RING_BYTES
+from cubelet.std.matrices.stores import ring_bytes
 
 _ROWS, _DEPTH = 64, 64
 _STRIPS = 2
@@ -39,7 +39,7 @@ _STRIPS = 2
 _PLANES = 4
 _MOST_AXES = 5
 _MOST_STAGES = 8
-_SPARE_BYTES = (1 << 10) + _STRIPS * _PLANES * RING_BYTES
+_SPARE_BYTES = (1 << 10) + _STRIPS * _PLANES * ring_bytes(_PLANES)
 # With tiles emptier than this, gathering full ones is quicker.
 _LEAST_FILL = 0.25
 _STILL = Slide(1, 1, 0)

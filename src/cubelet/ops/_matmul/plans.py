@@ -12,7 +12,7 @@ from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.dtypes import DType, f32
 from cubelet.ops._planning import interned, processors
-from cubelet.std.matrices.stores import RING_BYTES
+from cubelet.std.matrices.stores import ring_bytes
 
 # Left for barriers, and for what the compiler itself puts in shared memory.
 _SPARE_BYTES = 1 << 10
@@ -170,12 +170,17 @@ def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
     afresh = dtype.is_float and dtype.itemsize == 1
     wide = [(128, 192), (64, 192)] if afresh else [(128, 256), (128, 192), (192, 192), (64, 256)]
     few = -(-min(problem.rows, problem.columns) // STRIP) * STRIP
-    for rows, columns in [*wide, (128, 128), (64, 128), (64, 64), *[(64, few)] * (few < 64)]:
+    flipped = problem.rows < problem.columns
+    # Across lines that straddle, a tile twice as long fetches three of the cache's, not four.
+    across = problem.straddles[flipped] and not problem.deep_lines[flipped]
+    long = 128 if across and max(problem.rows, problem.columns) > 64 * processors(device) else 64
+    for rows, columns in [*wide, (128, 128), (64, 128), (64, 64), *[(long, few)] * (few < 64)]:
         narrow, planes = columns < 64, rows // STRIP
         # Those, and narrow tiles, need longer steps to cover the wait at the end of each.
         depth = LINE_BYTES // dtype.itemsize * (2 if narrow or (afresh and columns > 128) else 1)
-        # A narrow tile is all waiting for memory, so a processor has room for two.
-        spare = planes * RING_BYTES + narrow * (device.max_shared_bytes // 2 + _SPARE_BYTES)
+        # A narrow tile is all waiting for memory, so a processor has room for two short ones.
+        two = narrow and rows == 64
+        spare = planes * ring_bytes(planes) + two * (device.max_shared_bytes // 2 + _SPARE_BYTES)
         plan = Plan(
             Schedule.SPECIALISED,
             rows,
@@ -185,8 +190,8 @@ def _specialised(problem: Problem, device: Device) -> Iterator[Plan]:
             planes,
             stages=min(_room(problem, device, rows, columns, depth, spare), 12),
             producers=4,
-            residents=1 + narrow,
-            flipped=narrow and problem.rows < problem.columns,
+            residents=1 + two,
+            flipped=narrow and flipped,
         )
         yield plan
         # Where copies keep up, a pair gains nothing, and takes a microsecond to meet.

@@ -24,8 +24,12 @@ from cubelet.std.matrices.spread import Spread
 from cubelet.std.matrices.tiles import SharedTile, allocate
 from cubelet.std.matrices.windows import Placing, Window
 
-RING_BYTES = 4 << 10
 _STORES_IN_FLIGHT = 8
+
+
+def ring_bytes(planes: int) -> int:
+    """The most that each of these planes takes. Many get less, to leave room for a pipeline."""
+    return (4 if planes <= 8 else 2) << 10
 
 
 def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) -> None:
@@ -42,7 +46,7 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
         for left in range(0, holding.width, panel)
     ]
     # The ring goes round whole times, so that the next store starts with its oldest tile.
-    slots = math.gcd(len(pieces), RING_BYTES // (STRIP * panel * size))
+    slots = math.gcd(len(pieces), ring_bytes(planes.planes) // (STRIP * panel * size))
     tiles = allocate((STRIP, panel), holding.dtype, False, slots * planes.planes)
     piece, rows = Spread((STRIP, panel), holding.dtype, "acc", None), holding.by_rows(parts)
 

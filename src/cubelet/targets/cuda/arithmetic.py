@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from cubelet.ir import ops, types
 from cubelet.ir.nodes import Function, Op, Operation, Value, integer
-from cubelet.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, Type
+from cubelet.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U16, U32, U64, Type
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda.values import INLINE, Values, held, made_from, reinterpret, shifted_by_16
 
@@ -109,6 +109,31 @@ def _bitcast(values: Values, op: Op, a: str) -> str:
     return reinterpret(a, source, target)
 
 
+def narrowed_together(values: Values, low: Value | None, high: Value | None) -> str | None:
+    """A word of two 16-bit floats that were each rounded from f32 takes one instruction."""
+    a, b = (made_from(half, ops.NARROW) for half in (low, high))
+    if not (low and high and a and b) or low.type is not high.type or low.type not in (F16, BF16):
+        return None
+    if a.type is not F32 or b.type is not F32:
+        return None
+    name = f"to_{low.type}x2"
+    values.require(
+        f"{INLINE} u32 {name}(f32 a, f32 b) {{\n    u32 r;\n"
+        f'    asm("cvt.rn.{low.type}x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b));\n'
+        "    return r;\n}"
+    )
+    return f"{name}({values[a]}, {values[b]})"
+
+
+def _or(values: Values, op: Op, a: str, b: str) -> str:
+    words = op.operands[0], shifted_by_16(op.operands[1], ops.SHL)
+    low, high = (made_from(word, ops.CAST) for word in words)
+    if op.result.type is U32 and low and high and low.type is high.type is U16:
+        halves = (made_from(bits, ops.BITCAST) for bits in (low, high))
+        return narrowed_together(values, *halves) or f"{a} | {b}"
+    return f"{a} | {b}"
+
+
 def _negate(op: Op, a: str) -> str:
     type = op.result.type
     return f"-{a}" if type.is_float else wrapping(ops.SUB, type, "0", a)
@@ -175,4 +200,5 @@ def spellings(values: Values, function: Function) -> dict[Operation, Spelling]:
     instruction = functools.partial(_instruction, values)
     cast = functools.partial(_cast, values, _only_packed(function))
     casts = {ops.CAST: cast, ops.BITCAST: functools.partial(_bitcast, values)}
+    casts[ops.OR] = functools.partial(_or, values)
     return {**_OTHERS, **casts, **{kind: instruction for kind, _ in _INSTRUCTIONS}}

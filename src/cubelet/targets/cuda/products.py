@@ -13,6 +13,7 @@ from cubelet.ir.nodes import Const, Op, Operation, Value, const
 from cubelet.ir.products import DEPTH_BYTES, GROUP_PRODUCT, PLANE_PRODUCT, GroupProduct, Source
 from cubelet.ir.types import BF16, E4M3, E5M2, F16, F32, I8, I32, U8, U16, U32, Type
 from cubelet.targets.clike.printer import Spelling
+from cubelet.targets.cuda.arithmetic import narrowed_together
 from cubelet.targets.cuda.values import INLINE, Values, made_from, shifted_by_16
 
 _NAMES = {F16: "f16", BF16: "bf16", F32: "tf32", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
@@ -74,15 +75,8 @@ class Products:
                 "    return r;\n}"
             )
             return f"{name}({values[found[0]]}, {found[1]}u)"
-        sources = [item.made_by(ops.NARROW) for item in items]
-        if type.size == 2 and all(sources):
-            name = f"to_{type}x2"
-            values.require(
-                f"{INLINE} u32 {name}(f32 a, f32 b) {{\n    u32 r;\n"
-                f'    asm("cvt.rn.{type}x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b));\n'
-                "    return r;\n}"
-            )
-            return f"{name}({values[sources[0][0]]}, {values[sources[1][0]]})"
+        if type.size == 2 and (both := narrowed_together(values, *items)):
+            return both
         parts = (f"u32(u{type.bits}({values[v]})) << {k * type.bits}" for k, v in enumerate(items))
         return " | ".join(parts)
 
