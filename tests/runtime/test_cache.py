@@ -226,6 +226,17 @@ def test_two_versions_of_cubelet_share_a_folder_and_no_code(python, counting):
     assert [python.output(counting(**version)) for version in versions] == ["6 1", "6 1", "6 0"]
 
 
+def test_two_zipped_versions_share_no_code(python, counting):
+    package = python.folder / "other" / "cubelet"
+    shutil.copytree(Path(cb.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    first = shutil.make_archive(python.folder / "first", "zip", package.parent)
+    with (package / "std" / "bits.py").open("a") as file:
+        file.write("# Another release.\n")
+    second = shutil.make_archive(python.folder / "second", "zip", package.parent)
+    found = [python.output(counting(PYTHONPATH=archive)) for archive in (first, second, first)]
+    assert found == ["6 1", "6 1", "6 0"]
+
+
 @pytest.mark.skipif(os.name != "posix", reason="makes a link")
 def test_an_editors_lock_in_the_package_changes_nothing(python, counting):
     other = shutil.copytree(Path(cb.__file__).parent, python.folder / "other" / "cubelet")

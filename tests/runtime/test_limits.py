@@ -43,6 +43,11 @@ def launch(body):
         ("x[0] = sum(x[0] for i in range(1000) for j in range(1000))", STATEMENTS, 11_000),
         ("x[0] = ([x[1]] * 65537)[x[2]]", "choose among more than 65536", 10),
         ("def f(v): return f(v) + f(v)\nx[0] = f(x[1])", "calls are nested more than 100", 300),
+        (
+            "def f(n): return f(n - 1) + f(n - 2) if n > 1 else x[1]\nx[0] = f(60)",
+            "more than 4096 deep calls",
+            11_000,
+        ),
         ("for i in cb.unroll(range(60000)):\n if x[0]: break", "nested more than 400", 2000),
     ],
 )
@@ -55,11 +60,10 @@ def test_the_refusal_is_quick(work, body, message, most):
 @pytest.mark.parametrize(
     "body",
     [
-        "def f(n): return f(n - 1) + f(n - 2) if n > 1 else x[1]\nx[0] = f(60)",
         "for i in cb.unroll(range(60000)):\n for j in cb.unroll(range(i)): x[0] = j",
         "items = [x[1]] * 500\nfor i in cb.unroll(range(500)): x[0] = items[x[2]]",
     ],
-    ids=["recursion", "triangle", "selections"],
+    ids=["triangle", "selections"],
 )
 def test_growth_that_is_not_foreseen_ends_at_the_limit(work, monkeypatch, body):
     monkeypatch.setattr(frames, "MAX_STEPS", 2000)
@@ -72,6 +76,11 @@ def test_a_loop_whose_iterations_shrink_is_not_judged_by_its_first(monkeypatch):
     monkeypatch.setattr(frames, "MAX_STEPS", 25_000)
     triangle = "for i in cb.unroll(range(150)):\n for j in cb.unroll(range(i, 150)): n += 1"
     assert launch(f"n = 0\n{triangle}\nx[0] = n") == 150 * 151 // 2
+
+
+def test_a_recursion_may_halve_a_thousand_items():
+    halves = "def f(n): return f(n // 2) + f(n - n // 2) if n > 1 else 1"
+    assert launch(f"{halves}\nx[0] = f(1000)") == 1000
 
 
 def test_calls_nest_as_deep_as_the_limit():

@@ -146,15 +146,16 @@ def allocate(device: Device, nbytes: int, *, zeroed: bool = False) -> Allocation
             memory.zero(allocation)
         return allocation
     try:
-        if nbytes >= spare.LEAST_BYTES:
-            if not zeroed:
-                block = spare.Block(nbytes + _CACHE_LINE)
-                return Borrowed(block, block.address + -block.address % _CACHE_LINE)
-            spare.release()
-        raw = (np.zeros if zeroed else np.empty)(nbytes + _CACHE_LINE, np.uint8)
+        if nbytes >= spare.LEAST_BYTES and not zeroed:
+            raw: Dynamic = spare.Block(nbytes + _CACHE_LINE)
+            address = raw.address
+        else:
+            if nbytes >= spare.LEAST_BYTES:
+                spare.release()
+            raw = (np.zeros if zeroed else np.empty)(nbytes + _CACHE_LINE, np.uint8)
+            address = raw.ctypes.data if _WORDS is None else _WORDS[id(raw) >> 3]
     except (MemoryError, ValueError):
         raise DeviceError(f"{device} is out of memory for an array of {nbytes} bytes") from None
-    address = raw.ctypes.data if _WORDS is None else _WORDS[id(raw) >> 3]
     return Borrowed(raw, address + -address % _CACHE_LINE)
 
 

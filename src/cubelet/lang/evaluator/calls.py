@@ -15,7 +15,9 @@ from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator import access, builtins, construction, expressions, natives, statements
 from cubelet.lang.evaluator.flow import Join
 from cubelet.lang.evaluator.frames import (
+    DEEP,
     MAX_CALL_DEPTH,
+    MAX_RECURSIONS,
     Closure,
     Evaluation,
     Frame,
@@ -162,7 +164,18 @@ def _inline(
             "calls are inlined, so recursion must end on a compile-time condition; "
             "use a loop instead",
         )
-    return enter(caller.evaluation, function, definition, values, parent, caller.depth + 1)
+    evaluation = caller.evaluation
+    evaluation.recursions += evaluation.open_calls[definition] >= DEEP
+    if evaluation.recursions > MAX_RECURSIONS:
+        raise CompileError(
+            f"a recursion branches into more than {MAX_RECURSIONS} deep calls",
+            "every call is inlined; use a loop instead",
+        )
+    evaluation.open_calls[definition] += 1
+    try:
+        return enter(evaluation, function, definition, values, parent, caller.depth + 1)
+    finally:
+        evaluation.open_calls[definition] -= 1
 
 
 def enter(

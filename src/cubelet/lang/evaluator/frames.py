@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -19,6 +20,8 @@ from cubelet.lang.values.tensors import TensorValue
 MAX_UNROLL = 1 << 16
 MAX_STEPS = 200_000
 MAX_CALL_DEPTH = 100
+# The most calls of functions that are already this deep in themselves.
+MAX_RECURSIONS, DEEP = 4096, 8
 
 _NEW_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -81,6 +84,9 @@ class Evaluation:
     tables: dict[object, TensorValue] = field(default_factory=dict)
     frame: Frame | None = None
     steps: int = 0
+    # How many calls of each function are open, and how many have been deep.
+    open_calls: Counter[object] = field(default_factory=Counter)
+    recursions: int = 0
 
     def step(self, count: int = 1) -> None:
         self.steps += count
