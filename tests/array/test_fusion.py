@@ -193,6 +193,18 @@ def test_a_product_is_narrowed_before_it_is_stored(device):
     np.testing.assert_allclose(found, layer(np, x, weight), atol=2e-2)
 
 
+def test_narrowing_a_product_that_is_stored_anyway_adds_no_kernel(device):
+    def layer(xp, x, weight):
+        top = xp.max(product := x @ weight, axis=-1, keepdims=True)
+        return xp.astype(product, np.float16) - xp.astype(top, np.float16)
+
+    arrays = own(*(hosts := randoms((40, 16), (16, 96))))
+    with launches() as seen:
+        found = layer(xp, *arrays).numpy()
+    assert len(seen) == 2
+    np.testing.assert_allclose(found, layer(np, *hosts), atol=2e-2)
+
+
 def test_a_repeated_join_takes_each_calls_own_arrays_and_axis(device):
     for turn, axis in enumerate([0, 0, 1, -1, 0, 1]):
         a, b = (each + turn for each in randoms((2, 3), (2, 3)))

@@ -83,6 +83,19 @@ def test_units_share_each_of_many_columns(device, draw, parts, monkeypatch, name
     compare(draw, name, values(draw, name, (2, 601, 141), "f4"), axis=1)
 
 
+@cb.func
+def add_each(a, b):
+    return tuple(x + y for x, y in zip(a, b, strict=True))
+
+
+@pytest.mark.meant_for("vulkan", "webgpu")
+def test_a_large_state_of_many_columns_fits_shared_memory(device, monkeypatch):
+    monkeypatch.setattr(_teams, "_MANY_COLUMNS", 10)
+    xs = tuple(np.full((256, 16), k, "f4") for k in range(17))
+    found = ops.reduce(add_each, xs, (0,) * 17, axis=0)
+    assert_array_equal(found, [x.sum(0) for x in xs])
+
+
 def test_each_team_reduces_axes_that_cannot_merge(device, draw, scope, parts):
     x = draw.values((21, 9, 2, 70), "i2")[:, :, :, 1:]
     compare(draw, "sum", x, axis=(0, 3))

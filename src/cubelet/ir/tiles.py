@@ -18,6 +18,7 @@ from cubelet.ir.types import BOOL, U64, Space
 CHUNK_BYTES = 16
 # A swizzle permutes the chunks in a run of this many bytes, and repeats after eight such runs.
 SWIZZLE_BYTES = 128
+PAIRED_CUBES = 2
 
 
 class _Arithmetic(Protocol):

@@ -225,15 +225,17 @@ def team_of(scope: Scope, device: Device, run: int, ways: int, units: int = _CUB
     return interned(Team(scope, lanes * planes, planes, run, ways))
 
 
-def reducing_team(x: Operand, kept: int, device: Device) -> Team:
+def reducing_team(x: Operand, kept: int, state_bytes: int, device: Device) -> Team:
     """The team for lines that are read once."""
     scope, run = best_scope(x, kept, device), run_length(x, device)
     wide = x.strides[kept - 1] == 1 and x.shape[kept - 1] > _STRIP // 4
     if device.is_simd and scope is Scope.UNIT and wide and x.shape[-1] > _NARROW:
         return interned(Team(scope, 1, 1, 1, 8, abreast=_STRIP))
     if scope is Scope.UNIT and not device.is_simd and x.shape[-1] >= _LONG_COLUMN:
-        sharers = _SHARERS if x.shape[kept - 1] >= _MANY_COLUMNS else 1
-        abreast = min(_SHARING_UNITS, device.max_cube_dim) // sharers if sharers > 1 else 0
+        units = min(_SHARING_UNITS, device.max_cube_dim)
+        fits = units * state_bytes <= device.max_shared_bytes // 2
+        many = fits and x.shape[kept - 1] >= _MANY_COLUMNS
+        sharers, abreast = (_SHARERS, units // _SHARERS) if many else (1, 0)
         return interned(Team(scope, sharers, 1, 1, 16, device.plane_dim > 1, abreast))
     return team_of(scope, device, run, 8 if run == 1 else 4)
 
@@ -288,6 +290,7 @@ def parts_wanted(team: Team, lines: int, state_bytes: int, device: Device) -> in
         teams = _WAVES * _RESIDENT_UNITS * processors(device) // team.width
         if team.scope is Scope.UNIT and most * lines < teams and device.processors > 1:
             # A second wave would be mostly empty, so make one that fits whatever its registers.
+            # Where units share a line, that makes a wave for each of them.
             teams = _RESIDENT_UNITS // 2 * processors(device)
     return max(1, min(teams // lines, most))
 

@@ -8,6 +8,7 @@ roots. One whose value is also wanted later is stored by the group that it joins
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -89,6 +90,7 @@ class _Grouper:
         self.entries, self.wanted = entries, list(wanted)
         self.groups: list[Group] = []
         self.uses: list[list[_Use]] = [[] for _ in entries]
+        self.readers = Counter(slot for _, *operands in entries for slot in set(operands))
         # For each value: a reduction of its size that it comes from; whether it reads no memory.
         self.origins: list[Reduce | None] = []
         self.constant: list[bool] = []
@@ -200,10 +202,12 @@ class _Grouper:
         node, *operands = self.entries[slot]
         if type(node) is not Map or node.dtype not in _EPILOGUE_TYPES:
             return False
-        for k in (k for k in operands if k >= 0 and not self.uses[k] and not self.wanted[k]):
+        for k, layout in zip(operands, node.operands, strict=True):
+            if not isinstance(layout, Layout) or layout.offset or self.readers[k] > 1:
+                continue
             source, *factors = self.entries[k]
             narrows = source.size == node.size and source.dtype.itemsize > node.dtype.itemsize
-            if isinstance(source, Product) and narrows:
+            if isinstance(source, Product) and narrows and not self.wanted[k]:
                 weight = group.weight + _weight(node)
                 return stored or not self._may_follow(group, weight, source, factors)
         return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
-from cubelet.ir.tiles import CHUNK_BYTES
+from cubelet.ir.tiles import CHUNK_BYTES, PAIRED_CUBES
 from cubelet.lang.dtypes import DType, f32
 from cubelet.ops._planning import interned, processors
 from cubelet.std.matrices.stores import ring_bytes
@@ -78,7 +78,7 @@ class Plan:
     pads: bool = False
     # Whether cubes go in pairs, which take one tile above another and share their copies of `b`.
     paired: bool = False
-    # The rows of tiles in a band. Pairs need an even number.
+    # The rows of tiles in a band.
     band: int = 8
     # A blocked schedule takes the columns of a tile in this many strips.
     strips: int = 1
@@ -88,7 +88,9 @@ class Plan:
     @property
     def together(self) -> int:
         """The rows of tiles are a multiple of this, so the last may lie outside the result."""
-        return 2 if self.paired else 1
+        count = PAIRED_CUBES if self.paired else 1
+        assert self.band % count == 0, "a pair would take tiles of two columns"
+        return count
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,10 @@ def reduce_into(
     sources = _by_rows(views[: len(sources)], kept, ordered=isinstance(reducer, Extreme))
     lined = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
     targets, beside = lined[: len(targets)], lined[len(targets) :]
-    team = _teams.reducing_team(sources[0], kept, device)
+    state_bytes = sum(dtype.itemsize for dtype in reducer.types)
+    team = _teams.reducing_team(sources[0], kept, state_bytes, device)
     first, lines = sources[0], sources[0].shape[:kept]
-    parts, cuts = _cut(first.shape, kept, team, sum(t.itemsize for t in reducer.types), device)
+    parts, cuts = _cut(first.shape, kept, team, state_bytes, device)
     stage, states = reducer, targets
     if parts > 1:
         stage = staged(reducer, pauses=True)

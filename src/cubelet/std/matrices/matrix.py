@@ -177,7 +177,7 @@ class Matrix(Collective):
     def store_async(self, out: Dynamic, window: Dynamic = None, permute: Dynamic = None) -> None:
         """A `store` to a tensor that ends only with the launch, which must not touch it again.
 
-        Where there is a copy engine it is quicker, and takes 4 KiB of shared memory for each plane.
+        Where there is a copy engine it is quicker, and takes up to 4 KiB of shared memory a plane.
         """
         store_async(*self._towards(out, window, permute))
 

@@ -12,7 +12,17 @@ from cubelet.ir import ops
 from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value, integer
 from cubelet.ir.products import GROUP_PRODUCT
 from cubelet.ir.queries import is_cube_barrier, is_group_barrier
-from cubelet.ir.tiles import ARRIVE, COPY_TILE, DRAIN, PAIR, RESET, STORE_TILE, WAIT, TileCopy
+from cubelet.ir.tiles import (
+    ARRIVE,
+    COPY_TILE,
+    DRAIN,
+    PAIR,
+    PAIRED_CUBES,
+    RESET,
+    STORE_TILE,
+    WAIT,
+    TileCopy,
+)
 from cubelet.targets.clike.printer import Spelling
 from cubelet.targets.cuda import pairs
 from cubelet.targets.cuda.header import HEADER
@@ -90,7 +100,7 @@ def _store_function(rank: int) -> str:
 
 def _halved(how: TileCopy) -> bool:
     """Whether each cube of a pair fetches half of the lines. A swizzle takes them by eights."""
-    return how.paired and how.arrangement.lines % (8 * pairs.CUBES) == 0
+    return how.paired and how.arrangement.lines % (8 * PAIRED_CUBES) == 0
 
 
 def _bulk(instruction: str) -> str:
@@ -171,7 +181,7 @@ class Tiles:
         with values.braces("if (threadIdx.x == 0)"):
             if row in self._reused:
                 self._each(row, "invalidate({})")
-            planes = op.detail(int) * (pairs.CUBES if row in self.paired else 1)
+            planes = op.detail(int) * (PAIRED_CUBES if row in self.paired else 1)
             self._each(row, f"reset({{}}, {planes})")
             if self.profile.capabilities.matrices.tile_copies:
                 values.line(_FENCE)
@@ -206,7 +216,7 @@ class Tiles:
         layout, rank = how.arrangement, how.rank
         own, numbers = layout.lines, list(numbers)
         if _halved(how):
-            own //= pairs.CUBES
+            own //= PAIRED_CUBES
             tile += f" + {pairs.RANK} * {layout.offset(own, 0)}"
             numbers[1 - rank] = f"({numbers[1 - rank]} + {pairs.RANK} * {own})"
         lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if own % n == 0)
