@@ -86,8 +86,8 @@ def difference(op, found, expected, wide):
             continue
         if isinstance(b, torch.Tensor) and (a.dtype, a.shape) != (b.dtype, b.shape):
             return f"{name} is {a.dtype} {tuple(a.shape)} for {b.dtype} {tuple(b.shape)}"
-        # Older releases of PyTorch do not mark these.
-        if is_result and getattr(op, "has_nondeterministic_output", False):
+        # Older releases of PyTorch do not mark all of these.
+        if is_result and (getattr(op, "has_nondeterministic_output", False) or "empty" in op.name):
             continue
 
         def exact(k=k):

@@ -70,7 +70,7 @@ def sqrt(x: Dynamic, y: Dynamic) -> Pair:
 def _grown(x: Dynamic, factor: Dynamic) -> Dynamic:
     """`exp(x) * factor`, which may be finite where `exp(x)` is not."""
     half = maths.exp(where(x > _FAR, 0.5 * x, x))
-    return half * factor * where(x > _FAR, half, 1.0)
+    return unfused(half * factor) * where(x > _FAR, half, 1.0)
 
 
 @func

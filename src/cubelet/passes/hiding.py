@@ -10,7 +10,7 @@ from cubelet.ir import ops
 from cubelet.ir.builder import Builder
 from cubelet.ir.nodes import Const, Function, Global, Op, Operation, Value, integer
 from cubelet.ir.rewriter import Rewriter
-from cubelet.ir.types import U32, U64
+from cubelet.ir.types import U16, U32, U64
 
 # Its operand, of which the driver's optimiser may assume nothing.
 OPAQUE = Operation("opaque", ops.alike(1, ops.numbers), ops.lanewise(np.asarray))
@@ -44,9 +44,21 @@ def hide_ranges(function: Function) -> Function:
 
     NVIDIA's driver (580) miscompiles a 64-bit product with a factor that it knows to be 0 or 1.
     It also takes an unsigned value that was sign-extended for the narrow value it came from, both
-    in dividing it and in converting it to a float.
+    in dividing it and in converting it to a float. And it negates a widened u16 in
+    16 bits, where -32768 then fails to wrap.
     """
-    return _Hide().run(function) if any(map(_at_risk, function.body.walk())) else function
+    everything = list(function.body.walk())
+    # Moving bits into place is safe, and is all that a 16-bit float needs.
+    used = {v for op in everything if op.kind not in (ops.SHL, ops.OR) for v in op.operands}
+    used |= {v for op in everything for region in op.regions for v in region.yields}
+    halves = {op for op in everything if _widens_a_half(op) and op.result in used}
+    return _Hide(halves).run(function) if halves or any(map(_at_risk, everything)) else function
+
+
+def _widens_a_half(op: Op) -> bool:
+    if op.kind is not ops.CAST or op.operands[0].type is not U16:
+        return False
+    return op.result.type.is_integer and op.result.type.bits > 16
 
 
 def _at_risk(op: Op) -> bool:
@@ -60,9 +72,14 @@ def _at_risk(op: Op) -> bool:
 
 
 class _Hide(Rewriter):
+    def __init__(self, halves: set[Op]) -> None:
+        super().__init__()
+        self.halves = halves
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if _at_risk(op):
             operands = [
                 v if isinstance(v, Global) else self.builder.op(OPAQUE, v) for v in operands
             ]
-        return super().rewrite(op, operands)
+        results = super().rewrite(op, operands)
+        return [self.builder.op(OPAQUE, *results)] if op in self.halves else results

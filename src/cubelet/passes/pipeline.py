@@ -24,9 +24,9 @@ def checked(function: Function) -> Function:
     return function
 
 
-def optimise(function: Function) -> Function:
+def optimise(function: Function, *, reassociates: bool = False) -> Function:
     """The target-independent form of a kernel. `function` is left as it was."""
-    function = checked(fuse_multiply_add(checked(simplify(function))))
+    function = checked(fuse_multiply_add(checked(simplify(function)), reassociates))
     return checked(drop_meetings(escape_after_faults(function)))
 
 

@@ -9,6 +9,7 @@ from cubelet.ir import ops
 from cubelet.ir.nodes import FALSE, TRUE, Const, Effect, Function, Op, Value, const, integer
 from cubelet.ir.rewriter import Rewriter
 from cubelet.passes.dead_code import remove_dead_code
+from cubelet.passes.hiding import conceal
 from cubelet.passes.ranges import Ranges
 
 # A branch of at most this many cheap operations costs less to run always than to skip.
@@ -78,14 +79,18 @@ class _Simplify(Rewriter):
         return [builder.op(ops.SELECT, condition, a, b) for a, b in pairs]
 
 
-def fuse_multiply_add(function: Function) -> Function:
-    """Turn `a * b + c` into `fma`. Doing it here, once, makes the devices agree on where."""
-    return remove_dead_code(_Fuse(function).run(function))
+def fuse_multiply_add(function: Function, reassociates: bool) -> Function:
+    """Turn `a * b + c` into `fma`. Doing it here, once, makes the devices agree on where.
+
+    A driver that `reassociates` must not see through what is unfused either.
+    """
+    return remove_dead_code(_Fuse(function, reassociates).run(function))
 
 
 class _Fuse(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, reassociates: bool) -> None:
         super().__init__()
+        self.reassociates = reassociates
         self.uses: collections.Counter[Value] = collections.Counter()
         for op in function.body.walk():
             self.uses.update(op.operands)
@@ -95,7 +100,7 @@ class _Fuse(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         builder = self.builder
         if op.kind is ops.UNFUSED:
-            return operands
+            return [conceal(builder, *operands)] if self.reassociates else operands
         if (op.kind is ops.ADD or op.kind is ops.SUB) and op.result.type.is_float:
             for k in (1, 0):
                 term = op.operands[k]

@@ -24,7 +24,7 @@ sqrt = float_function(ops.SQRT, 1, np.sqrt, "The square root.")
 fma = float_function(
     ops.FMA, 3, lambda a, b, c: a * b + c, "`a * b + c`, rounded once where the device can."
 )
-unfused = float_function(ops.UNFUSED, 1, np.asarray, "`x`, rounded before anything is added to it.")
+unfused = float_function(ops.UNFUSED, 1, np.asarray, "`x`, rounded before anything else meets it.")
 isnan = float_function(ops.IS_NAN, 1, np.isnan, "Whether `x` is NaN.")
 
 

@@ -20,7 +20,7 @@ from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Exponentials, Mean, Moments, Reducer
 from cubelet.ops._teams import State
-from cubelet.std.floats import isfinite
+from cubelet.std.floats import isfinite, unfused
 from cubelet.std.maths import exp, log, rsqrt
 
 
@@ -52,7 +52,8 @@ def _inverse_deviation(variance: Dynamic, eps: Dynamic) -> Dynamic:
 def _standardised(
     v: Dynamic, mean: Dynamic, scale: Dynamic, weight: Dynamic, bias: Dynamic
 ) -> Dynamic:
-    return _affine((v if mean is None else v - cast(mean, scale.dtype)) * scale, weight, bias)
+    centred = v if mean is None else unfused(v - cast(mean, scale.dtype))
+    return _affine(centred * scale, weight, bias)
 
 
 def standardise(
@@ -84,7 +85,7 @@ class Softmax:
         top = row.reduce(lambda v: v, lambda a, b: where(a > b, a, b), -math.inf)
         if self.logarithm:
             shift = log(row.reduce(lambda v: exp(v - top)))
-            row.store(lambda v, j: v - top - shift)
+            row.store(lambda v, j: _log_share(v, top, shift))
         else:
             powers, total = row.summed(lambda v: exp(v - top))
             scale = 1 / total
@@ -114,7 +115,7 @@ def _share(v: Dynamic, top: Dynamic, scale: Dynamic) -> Dynamic:
 
 @func
 def _log_share(v: Dynamic, top: Dynamic, shift: Dynamic) -> Dynamic:
-    return v - top - shift
+    return unfused(v - top) - shift
 
 
 @dataclass(frozen=True)
@@ -132,10 +133,14 @@ class Standard:
         count = cast(row.length, row.dtype)
         if self.centred:
             # The sum's rounding, which a small deviation would magnify, shows in the second pass.
-            rough = row.reduce(lambda v: v) / count
-            gaps, squares = row.sums(lambda v: v - rough, lambda v: (v - rough) * (v - rough))
-            error = gaps / count
-            mean, variance = rough + error, max(squares / count - error * error, 0)
+            rough = unfused(row.reduce(lambda v: v) / count)
+
+            def gap(v: Dynamic) -> Dynamic:
+                return unfused(v - rough)
+
+            gaps, squares = row.sums(gap, lambda v: gap(v) * gap(v))
+            error = unfused(gaps / count)
+            mean, variance = unfused(rough + error), max(squares / count - error * error, 0)
         else:
             mean, variance = None, row.reduce(lambda v: v * v) / count
         scale = _inverse_deviation(variance, self.eps)

@@ -14,7 +14,7 @@ from cubelet.lang.trace import Dynamic, with_checks
 from cubelet.lang.values.arithmetic import maximum, where
 from cubelet.lang.values.casts import cast
 from cubelet.ops._teams import State, choose, tree
-from cubelet.std.floats import isfinite, isnan, sqrt
+from cubelet.std.floats import isfinite, isnan, sqrt, unfused
 from cubelet.std.maths import exp, log
 
 # An element of each source, and their position among the elements that are reduced.
@@ -163,19 +163,21 @@ class Moments(Reducer):
 
     @func
     def combine(self, a: State, b: State) -> State:
-        count, gap = a[0] + b[0], (b[1] - a[1]) + (b[2] - a[2])
+        count, gap = a[0] + b[0], unfused(b[1] - a[1]) + unfused(b[2] - a[2])
         shift = gap * (b[0] / count)
-        mean = a[1] + (a[2] + shift)
+        rest = unfused(a[2] + shift)
+        mean = unfused(a[1] + rest)
         # In this order, an empty side adds nothing even if the gap's square would overflow.
         squares = a[3] + b[3] + shift * a[0] * gap
-        return choose(a[0] == 0, b, (count, mean, (a[2] + shift) - (mean - a[1]), squares))
+        return choose(a[0] == 0, b, (count, mean, rest - unfused(mean - a[1]), squares))
 
     @func
     def absorb(self, state: State, items: Sequence[Item]) -> State:
         values = [cast(item[0][0], self.types[1]) for item in items]
-        mean = tree([v * (1 / len(values)) for v in values], add)
-        error = tree([v - mean for v in values], add) * (1 / len(values))
-        squares = tree([(v - mean - error) * (v - mean - error) for v in values], add)
+        mean = unfused(tree([v * (1 / len(values)) for v in values], add))
+        gaps = [unfused(v - mean) for v in values]
+        error = tree(gaps, add) * (1 / len(values))
+        squares = tree([(gap - error) * (gap - error) for gap in gaps], add)
         return self.combine(state, self.typed((len(values), mean, error, squares)))
 
     @func

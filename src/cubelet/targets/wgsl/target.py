@@ -37,7 +37,8 @@ class WgslTarget:
 
     def compile(self, function: Function) -> Artifact:
         """The facts are any `Tiling`'s fields, `immediate_bytes`, and what `bindings` reads."""
-        function = dataclasses.replace(optimise(function), params=header.HEADER + function.params)
+        function = optimise(function, reassociates=self.capabilities.reassociates)
+        function = dataclasses.replace(function, params=header.HEADER + function.params)
         function = choose_broadcasts(function, constant_only=True)
         function, facts = lower_for_gpu(
             function, self.capabilities, header.FAULT_CLAIM, header.FAULT_RECORD, header.KERNEL
