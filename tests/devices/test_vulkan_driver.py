@@ -20,7 +20,7 @@ import pytest
 
 import vulkan_setup
 from cubelet.devices.sizes import size_class
-from cubelet.devices.vulkan import api, clock, loader, queue, transfer
+from cubelet.devices.vulkan import api, clock, loader, queue, teardown, transfer
 from cubelet.devices.vulkan.adapter import adapters
 from cubelet.devices.vulkan.context import Context
 from cubelet.errors import DeviceError, LaunchError
@@ -257,6 +257,18 @@ def test_an_absurd_size_is_refused_and_the_context_goes_on(context, affine, nbyt
     x = zeros(context)
     affine(x, x, 1, 7)
     assert (get(context, x) == 7).all()
+
+
+def test_a_thread_that_called_the_driver_does_not_end_during_a_teardown(context):
+    called, may_end = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (context.sync(), called.set(), may_end.wait()))
+    thread.start()
+    called.wait()
+    with teardown.alone():
+        may_end.set()
+        thread.join(0.2)
+        assert thread.is_alive()
+    thread.join()
 
 
 def test_cached_blocks_are_released_when_the_driver_runs_out(context, monkeypatch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from cubelet.devices.vulkan import api, loader
+from cubelet.devices.vulkan import api, loader, teardown
 from cubelet.devices.vulkan.adapter import Adapter, create_device
 from cubelet.errors import DeviceError
 
@@ -18,6 +18,7 @@ class Connection:
     """A `VkDevice` and its commands. `with connection:` keeps it from being destroyed."""
 
     def __init__(self, adapter: Adapter) -> None:
+        teardown.enrol()
         self.adapter = adapter
         self.instance = loader.instance()
         self.handle = create_device(self.instance, adapter)
@@ -28,6 +29,7 @@ class Connection:
         self._callers: list[None] = []
 
     def __enter__(self) -> None:
+        teardown.enrol()
         self._callers.append(None)
         if self.failure is not None:
             self._callers.pop()
@@ -64,5 +66,6 @@ class Connection:
         return not self._callers
 
     def destroy(self) -> None:
-        self.vk.vkDestroyDevice(self.handle, None)
+        with teardown.alone():
+            self.vk.vkDestroyDevice(self.handle, None)
         self.instance.devices.discard(self.handle)

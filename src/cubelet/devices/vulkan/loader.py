@@ -16,7 +16,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from cubelet import host
-from cubelet.devices.vulkan import api
+from cubelet.devices.vulkan import api, teardown
 from cubelet.errors import DeviceError
 
 VERSION_1_3 = 1 << 22 | 3 << 12
@@ -121,7 +121,8 @@ class Instance:
         if self._messenger:
             self.vk.vkDestroyDebugUtilsMessengerEXT(self.handle, self._messenger.value, None)
         if not self.devices:
-            self.vk.vkDestroyInstance(self.handle, None)
+            with teardown.alone():
+                self.vk.vkDestroyInstance(self.handle, None)
 
     def _binder(self, find: Callable[[int | None, bytes], int], owner: int | None) -> api.Binder:
         def bind(name: str, result: type | None, *arguments: type) -> Callable[..., int]:

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from time import perf_counter, sleep
 
-from cubelet.devices.vulkan import api, loader
+from cubelet.devices.vulkan import api, loader, teardown
 from cubelet.devices.vulkan.commands import (
     FULL_BARRIER,
     HOST_BARRIER,
@@ -130,6 +130,7 @@ class Queue:
             )
         vk = self._vk
         with self._lock:
+            teardown.enrol()
             batch = self._open or self._begin()
             commands = batch.commands
             batch.kept.append(keep)
@@ -154,6 +155,7 @@ class Queue:
             raise connection.failure()
         vk = self._vk
         with self._lock:
+            teardown.enrol()
             batch = self._open or self._begin()
             batch.kept.append(recording)
             vk.vkCmdPipelineBarrier2(batch.commands, batch.barrier)
@@ -333,6 +335,7 @@ class Queue:
 
     def _watch(self) -> None:
         """The background thread: submits a batch that nothing else has submitted for a while."""
+        teardown.enrol()
         while self._alarm.get():
             seen = None
             while seen != self._submitted:
