@@ -161,7 +161,9 @@ def _check(who: str, trial: Trial, result: object) -> None:
         result = torch.from_numpy(np.asarray(result.numpy()))
     assert isinstance(result, torch.Tensor)
     found = result.reshape(-1, *result.shape[-2:])[-1][trial.rows].double().cpu()
-    measure.require_close(who, found, trial.reference.cpu(), _TOLERANCES[result.dtype])
+    # Each row has its own typical size: in causal attention the first is fifty times the last's.
+    for row, reference in zip(found, trial.reference.cpu(), strict=True):
+        measure.require_close(who, row, reference, _TOLERANCES[result.dtype])
 
 
 def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:

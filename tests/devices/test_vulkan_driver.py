@@ -267,7 +267,8 @@ def test_a_thread_that_called_the_driver_does_not_end_during_a_teardown(context)
     with teardown.alone():
         may_end.set()
         thread.join(0.2)
-        assert thread.is_alive()
+        assert thread.is_alive() and teardown._held
+    assert not teardown._held
     thread.join()
 
 

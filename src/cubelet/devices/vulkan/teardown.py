@@ -15,8 +15,12 @@ from cubelet import host
 
 # Nothing portable says when a thread that has left Python has ended, so it gets this long.
 _ENDING_SECONDS = 0.05
+# A fork can leave a held thread behind.
+_MOST_SECONDS = 2
 
 _lock = host.fork_lock()
+# A list, because `append` and `pop` are atomic and `+=` is not.
+_held: list[None] = []
 _all_ended = 0.0
 
 
@@ -26,8 +30,10 @@ class _Farewell:
     def __del__(self, finalising: Callable[[], bool] = sys.is_finalizing) -> None:
         global _all_ended
         if not finalising():
+            _held.append(None)
             with _lock:
                 _all_ended = time.monotonic() + _ENDING_SECONDS
+                _held.pop()
 
 
 class _Caller(threading.local):
@@ -45,6 +51,15 @@ def enrol() -> object:
 
 @contextmanager
 def alone() -> Iterator[None]:
+    """Threads held meanwhile end before this does, since the driver may be unloaded next."""
     with _lock:
-        time.sleep(max(_all_ended - time.monotonic(), 0))
+        _let_end()
         yield
+    deadline = time.monotonic() + _MOST_SECONDS
+    while _held and time.monotonic() < deadline:
+        time.sleep(0.001)
+    _let_end()
+
+
+def _let_end() -> None:
+    time.sleep(max(_all_ended - time.monotonic(), 0))

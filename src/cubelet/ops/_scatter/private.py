@@ -33,13 +33,14 @@ _MOST_LOOPS = 64
 _BLOCK_COLUMNS = 1024
 # Two threads that write within this distance of each other contend for cache lines.
 _APART_BYTES = 128
-# An owner has runs of 2 ** this many neighbouring bins.
-_OWNED_BITS = 3
+# An owner has runs of at least 2 ** this many neighbouring bins. Two runs can meet within a line
+# of the cache, so they are longer if each owner still has this many, which evens out the work.
+_OWNED_BITS, _RUNS_EACH = 3, 8
 
 
 @dataclass(frozen=True)
 class _Share:
-    """The work of one loop. `owners` is a power of two."""
+    """The work of one loop. `owners` is a power of two, and so is a run of bins, by its bits."""
 
     start: int
     stop: int
@@ -47,6 +48,7 @@ class _Share:
     last_column: int
     owner: int
     owners: int
+    run_bits: int
 
 
 @func
@@ -82,7 +84,7 @@ def _loop(
                 stray = follow((k, column), stray)
         elif not is_inside(row := index[k], len(out)):
             stray = row
-        elif dtypes.index(row) >> _OWNED_BITS & share.owners - 1 == share.owner:
+        elif dtypes.index(row) >> share.run_bits & share.owners - 1 == share.owner:
             for column in range(first + UNIT_POS, last, CUBE_DIM):
                 apply((row, column), (k, column))
     checked(stray, len(out), axis)
@@ -97,6 +99,7 @@ def _scatter_parts(
     span: int,
     width: int,
     owners: int,
+    run_bits: int,
     axis: int,
     scale: Dynamic,
     rule: Comptime[Rule],
@@ -104,7 +107,7 @@ def _scatter_parts(
     part, *outer, block, owner = unravel(CUBE_POS, loops)
     line, start, first = (*outer, ...), part * span, block * width
     stop, last = min(start + span, len(index[line])), min(first + width, src.shape[-1])
-    share = _Share(start, stop, first, last, owner, owners)
+    share = _Share(start, stop, first, last, owner, owners, run_bits)
     if copies is None or part == 0:
         _loop(out[line], index[line], src[line], share, axis, scale, rule)
     else:
@@ -184,6 +187,7 @@ def privatised(problem: Problem) -> None:
         -(-problem.length // parts),
         -(-columns // (blocks * lanes)) * lanes,
         owners,
+        max((problem.bins // (owners * _RUNS_EACH)).bit_length() - 1, _OWNED_BITS),
         problem.shown_axis,
         problem.scale,
         rule,
