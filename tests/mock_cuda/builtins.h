@@ -65,20 +65,26 @@ template <class T, class F> static T saturated(F x) {
 // Each statement of PTX computes `r` from `a`, and perhaps `b`.
 static const float b = 0;
 #define asm(...) r = ptx<decltype(r)>(#__VA_ARGS__, a, b)
+static unsigned narrowed(float value, bool brain) {
+    if (!brain) return __builtin_bit_cast(unsigned short, _Float16(value));
+    const unsigned bits = __builtin_bit_cast(unsigned, value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 template <class R, class A> static R ptx(const char* text, A a, float b) {
     if (__builtin_strstr(text, "mov.b32")) return a;
     if (__builtin_strstr(text, "ex2.approx")) return exp2f(a);
     if (__builtin_strstr(text, "min.NaN.f32")) return a != a || a < b ? a : b;
     if (__builtin_strstr(text, "max.NaN.f32")) return a != a || a > b ? a : b;
-    if (__builtin_strstr(text, "cvt.rn.f16.f32"))
-        return __builtin_bit_cast(unsigned short, _Float16(a));
     if (__builtin_strstr(text, "cvt.f32.f16"))
         return __builtin_bit_cast(_Float16, (unsigned short)a);
-    if (!__builtin_strstr(text, "cvt.rn.bf16")) __builtin_trap();
-    const unsigned bits = __builtin_bit_cast(unsigned, float(a));
-    const unsigned half = a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    // The form for pairs is used with a second operand of zero.
-    return __builtin_strstr(text, "bf16x2") ? half << 16 : half;
+    const bool brain = __builtin_strstr(text, "cvt.rn.bf16");
+    if (!brain && !__builtin_strstr(text, "cvt.rn.f16")) __builtin_trap();
+    // Of a pair, the first source goes to the upper half.
+    if (__builtin_strstr(text, "x2.f32 %0, %2, %1;"))
+        return narrowed(b, brain) << 16 | narrowed(a, brain);
+    if (__builtin_strstr(text, "x2.f32 %0, %1, 0f00000000;")) return narrowed(a, brain) << 16;
+    if (__builtin_strstr(text, "x2")) __builtin_trap();
+    return narrowed(a, brain);
 }
 
 #define ATOMIC(name, result) \
