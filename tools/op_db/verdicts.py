@@ -70,6 +70,11 @@ def shared(x, inputs):
     return [k for k, y in others if y.untyped_storage()._cdata == x.untyped_storage()._cdata]
 
 
+def is_uninitialised(op):
+    """PyTorch 2.11 does not mark this one."""
+    return getattr(op, "has_nondeterministic_output", False) or op.name == "new_empty_strided"
+
+
 def difference(op, found, expected, wide):
     """What is wrong with a run, strides aside. `wide()` is the run in f64, if there is one."""
     ours, theirs = found.results + found.inputs, expected.results + expected.inputs
@@ -86,8 +91,7 @@ def difference(op, found, expected, wide):
             continue
         if isinstance(b, torch.Tensor) and (a.dtype, a.shape) != (b.dtype, b.shape):
             return f"{name} is {a.dtype} {tuple(a.shape)} for {b.dtype} {tuple(b.shape)}"
-        # Older releases of PyTorch do not mark all of these.
-        if is_result and (getattr(op, "has_nondeterministic_output", False) or "empty" in op.name):
+        if is_result and is_uninitialised(op):
             continue
 
         def exact(k=k):
