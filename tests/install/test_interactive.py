@@ -60,10 +60,47 @@ def check(outputs):
         assert "Error" not in output, output
 
 
+def in_ipython(folder, cells):
+    (script := folder / "shell.py").write_text(SHELL.format(cells=cells))
+    command = [sys.executable, "-B", script]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=folder)
+    return done.stdout.split("<end of cell>")[:-1]
+
+
 def test_kernels_follow_their_cells_in_ipython(tmp_path):
-    (script := tmp_path / "shell.py").write_text(SHELL.format(cells=[cell for cell, _ in CELLS]))
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    check(done.stdout.split("<end of cell>")[:-1])
+    check(in_ipython(tmp_path, [cell for cell, _ in CELLS]))
+
+
+EDITED = """import cubelet as cb
+def plain(v):
+    return cb.maximum(v, 0) + 1
+@cb.func
+def decorated(v):
+    return v + 10
+class Adder:
+    def method(self, v):
+        return v + 100
+ADDER = Adder()
+@cb.kernel
+def fill(x):
+    x[0] = ADDER.method(decorated(plain(x[0]))) + 1000
+"""
+EDIT = """import os, pathlib, numpy as np
+def edit(n):
+    path = pathlib.Path('edited.py')
+    later = path.stat().st_mtime + 2
+    path.write_text(path.read_text().replace(f'+ {n}\\n', f'+ {2 * n}\\n'))
+    os.utime(path, (later, later))
+"""
+
+
+def test_kernels_follow_their_files_under_autoreload(tmp_path):
+    (tmp_path / "edited.py").write_text(EDITED)
+    launch = "edited.fill.over(1)(x := np.zeros(1, 'i4')); print(x[0])"
+    cells = ["%load_ext autoreload", "%autoreload 2", EDIT, "import edited", launch]
+    cells += [cell for n in (1, 10, 100, 1000) for cell in (f"edit({n})", launch)]
+    found = [output.strip() for output in in_ipython(tmp_path, cells)[4::2]]
+    assert found == ["1111", "1112", "1122", "1222", "2222"]
 
 
 @pytest.mark.full

@@ -266,6 +266,49 @@ def test_a_script_sends_its_kernel_to_a_process_without_the_file(python):
     assert "script.py:40, in kernel\n      out[ABSOLUTE_POS] = pair.a + pair.b\n      ^^^" in text
 
 
+EDITED = """
+    import cloudpickle, dataclasses, marshal, pickle, types
+
+    class Naming(cloudpickle.Pickler):
+        "Keeps the file's name in bytecode, as cloudpickle 3.1.1 does."
+        def reducer_override(self, value):
+            if isinstance(value, types.CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    @dataclasses.dataclass(frozen=True)
+    class Line:
+        slope: int
+
+        def at(self, v):
+            return self.slope * v + {0}
+
+    @cb.func
+    def shifted(v):
+        return v + {0}0
+
+    @cb.kernel
+    def kernel(out, line, f):
+        out[0] = f(line.at(out[0])) + Line(0).at(out[0]) + {0}00
+
+    def task():
+        kernel.over(1)(out := np.zeros(1, "i4"), Line(3), shifted)
+        return out[0]
+
+    if os.path.exists("sent"):
+        with open("sent", "rb") as file:
+            print(pickle.load(file)(), task())
+    else:
+        with open("sent", "wb") as file:
+            Naming(file).dump(task)
+"""
+
+
+def test_the_receivers_own_edition_of_the_senders_file_is_not_taken_for_it(python):
+    python(EDITED.format(1))
+    assert python(EDITED.format(2)) == "112 224"
+
+
 def test_a_module_registered_with_cloudpickle_goes_by_value():
     module = sys.modules[__name__]
     cloudpickle.register_pickle_by_value(module)

@@ -324,3 +324,32 @@ def test_an_edit_counts_only_once_the_module_is_reloaded(module, tmp_path):
     assert value_of(user.k, 2) == 6
     importlib.reload(deep)
     assert value_of(user.k, 2) == 10
+
+
+@pytest.mark.parametrize("shift", ["", "\n\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def scale(x): return x * 3\n@cb.kernel\ndef k(out, x): out[0] = scale(x)\nget = lambda: k",
+        "scale = lambda x: x * 3\n@cb.kernel\ndef k(out, x): out[0] = scale(x)\nget = lambda: k",
+        "@cb.func\ndef other(): pass\n"
+        "def get():\n    @cb.kernel\n    def k(out, x): out[0] = x * 3\n    return k",
+    ],
+    ids=["helper", "lambda", "factory"],
+)
+def test_an_edit_does_not_reach_what_was_not_decorated_at_import(module, tmp_path, text, shift):
+    user, path = module("user", text), tmp_path / "user.py"
+    path.write_text(shift + path.read_text().replace("x * 3", "x * 5"))
+    assert value_of(user.get(), 2) == 6
+    assert value_of(importlib.reload(user).get(), 2) == 10
+
+
+def test_a_helper_whose_text_is_lost_to_an_edit_is_refused(module, tmp_path):
+    deep = module("deep", "def scale(x): return x * 3\ndef shift(x): return x + 1")
+    user = module("user", "@cb.kernel\ndef k(out, f, x): out[0] = f(x)")
+    path = tmp_path / "deep.py"
+    path.write_text(path.read_text().replace("x * 3", "x * 5"))
+    assert value_of(user.k, deep.shift, 2) == 3
+    with pytest.raises(cb.CompileError, match=r"deep.py has changed since .* 'scale'"):
+        value_of(user.k, deep.scale, 2)
+    assert value_of(user.k, importlib.reload(deep).scale, 2) == 10

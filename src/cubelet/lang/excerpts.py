@@ -28,6 +28,11 @@ class Excerpt(NamedTuple):
         return f"<cubelet pickle {digest}>/{self.name}"
 
 
+def first_line(node: Definition) -> int:
+    """The line on which its code object starts."""
+    return min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
+
+
 def cut(file: str, text: str, node: Definition) -> Excerpt:
     name = os.path.basename(file)
     if isinstance(node, ast.Lambda):
@@ -36,7 +41,7 @@ def cut(file: str, text: str, node: Definition) -> Excerpt:
         if node.lineno == 1:
             return Excerpt(name, 1, "(".ljust(node.col_offset) + body)
         return Excerpt(name, node.lineno - 1, "(\n" + " " * node.col_offset + body)
-    first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+    first = first_line(node)
     body = "\n".join(re.split(r"\r\n|\r|\n", text)[first - 1 : node.end_lineno]) + "\n"
     if node.col_offset:
         return Excerpt(name, first - 1, "if True:\n" + body)
@@ -68,7 +73,7 @@ def annotation_names(node: Definition) -> list[str]:
 
 
 def identity(value: object) -> str:
-    """The same for a code object and for cloudpickle's copy of it, which has lost its file."""
+    """The same for a code object and for cloudpickle's copy of it, which may lack its file."""
     if isinstance(value, CodeType):
         place = value.co_qualname, value.co_firstlineno, value.co_linetable
         names = value.co_names, value.co_varnames, value.co_freevars

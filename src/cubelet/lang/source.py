@@ -1,8 +1,8 @@
 """Finds the syntax tree of a Python function.
 
 A decorated function's text is captured at decoration, so that a later edit of its file does
-not change a running program. It is parsed when first compiled. A function from another process
-brings an excerpt of its file with it.
+not change a running program. It is parsed when first compiled, and checked against the bytecode
+if the file has changed. A function from another process brings an excerpt of its file with it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import os
 import re
 import sys
 import textwrap
-import tokenize
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from typing import overload
 
 from cubelet import pickles
 from cubelet.errors import CompileError, Span
-from cubelet.lang import excerpts, magics
+from cubelet.lang import editions, excerpts, magics
 from cubelet.lang.excerpts import Definition as Definition
 from cubelet.lang.excerpts import Excerpt
 from cubelet.lang.trace import Dynamic, F
@@ -38,7 +37,6 @@ MARK = "_cubelet_source"
 _captured: weakref.WeakKeyDictionary[Callable[..., object], tuple[CodeType, str | None]] = (
     weakref.WeakKeyDictionary()
 )
-_texts: dict[str, str] = {}
 _own: dict[int, tuple[CodeType, Definition]] = {}
 # What pickles brought: excerpts by their file, and the source of bytecode by its identity.
 _received: dict[str, str] = {}
@@ -76,16 +74,7 @@ def _read(function: FunctionType) -> str | None:
     if file in _received:
         return _received[file]
     if os.path.isfile(file):
-        # Not through `linecache`, which misses an edit that keeps the size and the time.
-        try:
-            with tokenize.open(file) as stream:
-                text = stream.read()
-        except (OSError, SyntaxError, UnicodeError):
-            return None
-        if _texts.get(file) != text:
-            _texts[file] = text
-            linecache.cache.pop(file, None)
-        return _texts[file]
+        return editions.read(file)
     if file in magics.FILES:
         return magics.running_text(function.__code__)
     if file == "<string>" and function.__module__ == "__main__" and (command := _command()):
@@ -132,8 +121,7 @@ def _definitions(text: str) -> dict[int, list[Definition]]:
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            first = min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))])
-            found.setdefault(first, []).append(node)
+            found.setdefault(excerpts.first_line(node), []).append(node)
         if lambdas or not isinstance(node, ast.expr):
             pending.extend(ast.iter_child_nodes(node))
     return found
@@ -160,8 +148,12 @@ def _matches(node: Definition, code: CodeType) -> bool:
     return own.co_code == code.co_code and repr(own.co_consts) == repr(code.co_consts)
 
 
+def _is_own(function: FunctionType) -> bool:
+    return str(function.__module__).startswith("cubelet.")
+
+
 def definition(function: FunctionType) -> Definition:
-    if str(function.__module__).startswith("cubelet."):
+    if _is_own(function):
         return _own_definition(function)
     return _find(function)[1]
 
@@ -181,8 +173,11 @@ def _find(function: FunctionType) -> tuple[str, Definition]:
     # A reloader, such as IPython's, gives a function new code in place.
     captured, text = _captured.get(function, (None, None))
     text = text if captured is code else _read(function)
+    line = code.co_firstlineno
+    if not _is_own(function):
+        text, line = editions.place(function, file_of(function), text)
     try:
-        nodes = _definitions(text).get(code.co_firstlineno, []) if text is not None else []
+        nodes = _definitions(text).get(line, []) if text is not None else []
     except SyntaxError:
         nodes = []
     # Of nested lambdas that both match, the inner one starts later.
@@ -211,10 +206,19 @@ def file_of(function: FunctionType) -> str:
     return function.__code__.co_filename if sent is None else sent.excerpt.file()
 
 
+def _is_from_here(function: FunctionType) -> bool:
+    """Its file's name cannot tell, as another process may have had other text under that name."""
+    scope, module = function.__globals__, sys.modules.get(function.__module__)
+    return (
+        function in _captured
+        or isinstance(scope, _Overlay)
+        or scope is getattr(module, "__dict__", None)
+    )
+
+
 def _sent_for(function: FunctionType) -> Sent | None:
     """The source that came for a function that has none of its own."""
-    file = function.__code__.co_filename
-    if not _sent or function in _captured or file in linecache.cache or os.path.isfile(file):
+    if not _sent or _is_from_here(function):
         return None
     code, mark = excerpts.identity(function.__code__), vars(function).get(MARK)
     return mark if isinstance(mark, Sent) and mark.code == code else _sent.get(code)
