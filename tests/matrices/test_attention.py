@@ -126,6 +126,18 @@ def test_each_schedule_takes_a_mask_and_any_scale(force, name, kind):
     check(found, exact(q, k, v, hiding(mask) if kind == "bool" else bias, -0.25))
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 45), (2, 7, 1), (2, 1, 1)])
+@EACH_SCHEDULE
+def test_each_schedule_takes_a_mask_that_repeats(force, name, shape):
+    force(name)
+    q, k, v = normal(2, 7, 32), normal(45, 32), normal(2, 45, 32)
+    mask = np.arange(np.prod(shape)).reshape(shape) % 3 > 0
+    whole = np.broadcast_to(mask, (2, 7, 45))
+    # The last has the shape of the one before, and does not repeat.
+    for each in mask, whole, whole ^ np.eye(7, 45, dtype=bool):
+        check(attention(q, k, v, each), exact(q, k, v, hiding(each)))
+
+
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize(
     ("name", "size"),

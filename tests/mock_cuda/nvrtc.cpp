@@ -11,4 +11,9 @@ int nvrtcCompileProgram(Program) { return 0; }
 int nvrtcGetCUBINSize(Program p, size_t* size) { return *size = p->size() + 1, 0; }
 int nvrtcGetCUBIN(Program p, char* out) { return strcpy(out, p->c_str()), 0; }
 int nvrtcDestroyProgram(Program* p) { return delete *p, 0; }
+// PyTorch's build for CUDA needs these to load. They fail, with NVRTC_ERROR_INTERNAL_ERROR.
+int nvrtcGetPTX() { return 11; }
+int nvrtcGetPTXSize() { return 11; }
+int nvrtcGetProgramLog() { return 11; }
+int nvrtcGetProgramLogSize() { return 11; }
 }

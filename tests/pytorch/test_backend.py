@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import cubelet as cb
@@ -236,6 +237,22 @@ def test_attention_has_eagers_results_and_gradients(kind):
     results = [each(packed, options) for each in (compiled(attend), attend)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(y.square().sum(), packed) for y in results))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("joins", [True, False])
+def test_heads_are_joined_with_no_copy_and_leave_as_traced(joins):
+    def attend(packed):
+        found = functional.scaled_dot_product_attention(*packed.permute(2, 0, 3, 1, 4))
+        return found.transpose(1, 2).reshape(2, 9, -1) if joins else found
+
+    packed, run = torch.randn(2, 9, 3, 4, 8), compiled(attend)
+    # This kernel of PyTorch's lays the heads out one after another.
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(run(packed), attend(packed), check_stride=True)
+        with cb.profile(show=False) as profile:
+            run(packed)
+    assert len(profile.kernels) == (1 if joins else 2)
 
 
 @torch.no_grad()

@@ -78,7 +78,7 @@ def scaled_dot_product_attention(
         factor = how.scale if scale is None else float(scale)
         diagonal = how.surplus * (causal_alignment != "top-left") if is_causal else None
         plain = attn_mask is None and 1e-30 < factor < 1e30
-        problem = Problem(a, b, c, attn_mask, result, factor, diagonal, plain)
+        problem = Problem(a, b, c, attn_mask, result, factor, diagonal, plain, how.repeats)
         if how.plan.decodes:
             parts = empty_like(like, how.parts, dtypes.widened(how.dtype))
             how.launch(problem, parts, how.plan)
@@ -102,6 +102,7 @@ class _Recipe:
     scale: float
     # How many more keys there are than queries.
     surplus: int
+    repeats: tuple[bool, ...]
 
 
 def _recipe(
@@ -110,8 +111,10 @@ def _recipe(
     q, k, v = map(require_tensor, (query, key, value), ("query", "key", "value"))
     shape = _result_shape(q, k, v, grouped)
     others = [] if mask is None else [require_tensor(mask, "attn_mask")]
+    scores = (*shape[:-1], k.shape[-2])
     for each in others:
-        _check_mask(each, (*shape[:-1], k.shape[-2]))
+        _check_mask(each, scores)
+    repeats = _repeats(others[0], scores) if others else ()
     others += [] if out is None else [require_output(out, shape, q.dtype)]
     device, (*batch, length, _) = place([q, k, v, *others]), shape
     heads = math.prod(batch)
@@ -129,7 +132,8 @@ def _recipe(
     ]
     parts = blocks, groups * plan.planes, plan.width + 2
     scale = max(q.shape[-1], 1) ** -0.5
-    return _Recipe(shape, q.dtype, launch, plan, packs, parts, scale, k.shape[-2] - length)
+    surplus = k.shape[-2] - length
+    return _Recipe(shape, q.dtype, launch, plan, packs, parts, scale, surplus, repeats)
 
 
 _RECIPES = Recipes(_recipe)
@@ -171,3 +175,9 @@ def _check_mask(mask: TensorArgument, scores: tuple[int, ...]) -> None:
     pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
     if len(mask.shape) > len(scores) or any(own not in (1, size) for own, size in pairs):
         raise LaunchError(f"'attn_mask' of shape {mask.shape} does not broadcast to {scores}")
+
+
+def _repeats(mask: TensorArgument, scores: tuple[int, ...]) -> tuple[bool, ...]:
+    """An axis of one score does not count, so that a growing sequence keeps its kernel."""
+    shape, strides = (1, 1, *mask.shape), (0, 0, *mask.strides)
+    return tuple(scores[k] > 1 and (shape[k] == 1 or strides[k] == 0) for k in (-2, -1))

@@ -23,6 +23,8 @@ class Problem(NamedTuple):
     diagonal: Dynamic
     # Whether there is no mask and the scale is positive, so that it can wait for the top score.
     plain: Comptime[bool]
+    # Whether the mask is the same for all queries, and for all keys. It then takes fewer loads.
+    repeats: Comptime[tuple[bool, ...]]
 
     @property
     def sums(self) -> Dynamic:
@@ -59,7 +61,8 @@ class Problem(NamedTuple):
         mask = self.mask
 
         def given(i: Dynamic, j: Dynamic) -> Dynamic:
-            return mask[broadcast(mask, (*batch, top + i, left + j))]
+            query, key = 0 if self.repeats[0] else top + i, 0 if self.repeats[1] else left + j
+            return mask[broadcast(mask, (*batch, query, key))]
 
         if not self.plain:
             scores = scores.map(lambda _, __, score: score * self.scale)

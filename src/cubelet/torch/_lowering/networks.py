@@ -11,9 +11,11 @@ import torch
 from cubelet import ops
 from cubelet.array import _statistics as statistics
 from cubelet.array._array import Array
+from cubelet.array._forms import fresh
 from cubelet.array._products import product
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import by_stride
 from cubelet.ops._numbers import working_type
 from cubelet.torch import _attention as _attention
 from cubelet.torch._lowering.pointwise import mapped
@@ -61,7 +63,12 @@ def _attend(
     attend = functools.partial(
         ops.scaled_dot_product_attention, is_causal=causal, scale=scale, enable_gqa=True
     )
-    return library(attend, [out.form], query, key, value, mask)[0]
+    form, axes = out.form, list(range(query.ndim))
+    if list(order) == axes:
+        # Heads that were split from rows are joined again next, which then takes no copy.
+        like = (*by_stride(axes[:-1], query.strides), axes[-1])
+        form = fresh(form.device, form.dtype, out.shape, like)
+    return library(attend, [form], query, key, value, mask)[0]
 
 
 @lowers(aten.convolution.default)
