@@ -79,6 +79,8 @@ def decorated(v):
     return v + 10
 class Adder:
     def method(self, v):
+        '''A docstring
+        of two lines.'''
         return v + 100
 ADDER = Adder()
 @cb.kernel

@@ -9,6 +9,7 @@ import functools
 import importlib
 import math
 import os
+import runpy
 import sys
 import textwrap
 import types
@@ -350,6 +351,41 @@ def test_a_helper_whose_text_is_lost_to_an_edit_is_refused(module, tmp_path):
     path = tmp_path / "deep.py"
     path.write_text(path.read_text().replace("x * 3", "x * 5"))
     assert value_of(user.k, deep.shift, 2) == 3
-    with pytest.raises(cb.CompileError, match=r"deep.py has changed since .* 'scale'"):
+    with pytest.raises(cb.CompileError, match=r"deep.py no longer has .* 'scale'"):
         value_of(user.k, deep.scale, 2)
     assert value_of(user.k, importlib.reload(deep).scale, 2) == 10
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "expected"),
+    [
+        ("def f(x):\n    a: cb.f32 = 2049\n    return a + x", "cb.f32", "cb.f16", (2051, 2050)),
+        ("f = [lambda x: x * 3][0]", "[lambda", "[lambda x: x * 7, lambda", (6, 14)),
+    ],
+    ids=["annotation", "neighbour"],
+)
+def test_an_edit_that_keeps_the_bytecode_waits_too(module, tmp_path, text, old, new, expected):
+    user = module("user", f"{text}\n@cb.kernel\ndef k(out, x): out[0] = f(x)")
+    (path := tmp_path / "user.py").write_text(path.read_text().replace(old, new))
+    assert (value_of(user.k, 2), value_of(importlib.reload(user).k, 2)) == expected
+
+
+def test_an_edited_script_that_was_run_by_its_path_is_refused(module, tmp_path):
+    user = module("user", "@cb.kernel\ndef k(out, f, x): out[0] = f(x)")
+    (path := tmp_path / "script.py").write_text("def scale(x): return x * 3")
+    scale = runpy.run_path(str(path))["scale"]
+    path.write_text("def scale(x): return x * 5")
+    with pytest.raises(cb.CompileError, match="no longer has"):
+        value_of(user.k, scale, 2)
+
+
+def test_a_method_compiled_alone_is_not_taken_for_its_twin(module, tmp_path):
+    method = "def f(x):\n        a: cb.{} = {}\n        return a + x\n"
+    text = f"class A:\n    {method.format('f16', 2049)}class B:\n    {method.format('f32', 2047)}"
+    user = module("user", f"{text}@cb.kernel\ndef k(out, x): out[0] = B.f(x)")
+    (path := tmp_path / "user.py").write_text(path.read_text().replace("2047", "2049"))
+    # As IPython's `%autoreload` does.
+    exec(compile(method.format("f32", 2049), str(path), "exec"), scope := {})
+    user.B.f.__code__ = scope["f"].__code__
+    with pytest.raises(cb.CompileError, match="no longer has"):
+        value_of(user.k, 2)

@@ -74,7 +74,7 @@ def _read(function: FunctionType) -> str | None:
     if file in _received:
         return _received[file]
     if os.path.isfile(file):
-        return editions.read(file)
+        return editions.read(function, file)
     if file in magics.FILES:
         return magics.running_text(function.__code__)
     if file == "<string>" and function.__module__ == "__main__" and (command := _command()):
