@@ -41,7 +41,10 @@ def strategy(request, monkeypatch):
     """One strategy for every call, with limits so low that small tensors are split up."""
     monkeypatch.setattr(plans, "choose", lambda *_: STRATEGIES[request.param])
     monkeypatch.setattr(private, "_LEAST_TERMS", 4)
-    monkeypatch.setattr(private, "processors", lambda _: 64)
+    monkeypatch.setattr(private, "_APART_BYTES", 1)
+    monkeypatch.setattr(private, "_COLUMN_BLOCK", 16)
+    monkeypatch.setattr(private, "_ROW_BLOCK", 512)
+    monkeypatch.setattr(private, "processors", lambda _: 1024)
     monkeypatch.setattr(walk, "MOST_STEPS", 50)
     monkeypatch.setattr(sorting, "MOST_STEPS", 50)
     return request.param
@@ -390,6 +393,59 @@ def test_the_bits_do_not_depend_on_the_thread_count(draw, monkeypatch):
     assert len(results) == 1
 
 
+LARGE_TARGETS = {
+    "flat": ((300_001,), 0, 400_003, False),
+    "lines": ((3, 150_001), 1, 100_003, False),
+    "columns": ((100_003, 3), 0, 100_003, False),
+    "blocks": ((1001, 300), 0, 1003, False),
+    "rows": ((4001, 67), 0, 4003, True),
+    "narrow rows": ((2, 60_001, 3), 1, 50_003, True),
+}
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+@pytest.mark.parametrize("kind", LARGE_TARGETS)
+def test_threads_share_a_large_target_and_keep_the_bits_of_a_loop(draw, monkeypatch, kind, threads):
+    shape, axis, bins, rows = LARGE_TARGETS[kind]
+    own = (*shape[:-1], 1) if rows else shape
+    # Squaring crowds the low bins, so that owners' lists differ in length.
+    index = np.broadcast_to((draw.random.random(own) ** 2 * bins).astype("i8"), shape)
+    x = draw.random.standard_normal((*shape[:axis], bins, *shape[axis + 1 :]), "f4")
+    src, places = draw.random.standard_normal(shape, "f4"), list(np.indices(shape))
+    places[axis], added, last = index, x.copy(), x.copy()
+    np.add.at(added, tuple(places), src)
+    last[tuple(place.ravel() for place in places)] = src.ravel()
+    with cb.device("cpu") as cpu:
+        monkeypatch.setattr(cpu, "processors", threads)
+        assert_array_equal(scatter(x, index, src, axis), added)
+        assert_array_equal(scatter(x, index, src, axis, "set"), last)
+
+
+@pytest.mark.parametrize("shape", [(1 << 18,), (1 << 12, 64)])
+def test_idle_threads_become_owners_where_copies_would_not_fit(monkeypatch, shape):
+    found, owners = [], private._owners
+    monkeypatch.setattr(private, "_owners", lambda *a: found.append(owners(*a)) or found[-1])
+    x, src = np.zeros((1 << 19, *shape[1:]), "u1"), np.ones(shape, "u1")
+    index = np.broadcast_to(np.zeros((shape[0], 1)[: len(shape)], "i4"), shape)
+    with cb.device("cpu") as cpu:
+        monkeypatch.setattr(cpu, "processors", 4)
+        scatter(x, index, src, out=x)
+    assert [each.count for each in found] == [4]
+
+
+@pytest.mark.parametrize("step", [3, -1, -2])
+@pytest.mark.parametrize("rows", [False, True])
+@under("privatised")
+def test_a_strided_target_keeps_the_elements_between_its_own(device, strategy, draw, step, rows):
+    room = draw.values((21, 18), "i4")
+    index = np.broadcast_to(draw.random.integers(0, 7, (150, 1 if rows else 6)), (150, 6))
+    src, expected = draw.values(index.shape, "i4"), room.copy()
+    expected[::step, ::step] = oracle(room[::step, ::step], index, src)
+    x = room[::step, ::step]
+    scatter(x, index, src, out=x)
+    assert_array_equal(room, expected)
+
+
 @under()
 @pytest.mark.full
 def test_untouched_elements_keep_their_sign(device, strategy):
@@ -498,7 +554,7 @@ def test_one_row_is_added_to_a_narrow_table_without_a_copy_of_it():
         ((1 << 24, 1), 1 << 20, False, "privatised", "sorted", "atomic"),
         ((1 << 24, 1), 256, False, "privatised", "sorted", "shared"),
         ((1 << 16, 64), 1 << 12, True, "privatised", "sorted", "atomic"),
-        ((64, 1 << 18), 64, False, "walk", "walk", "walk"),
+        ((64, 1 << 18), 64, False, "privatised", "walk", "walk"),
     ],
 )
 def test_the_strategy_suits_the_shape(

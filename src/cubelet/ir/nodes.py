@@ -195,6 +195,7 @@ class Effect(enum.Flag):
     FAULT = enum.auto()
     ASYNCHRONOUS = enum.auto()  # The read or write ends at a later wait, not here.
     CONTROL = enum.auto()  # It has regions, whose operations have effects of their own.
+    HINT = enum.auto()  # It changes only the speed, but must stay where it is for that.
 
 
 @dataclass(frozen=True)

@@ -227,6 +227,13 @@ STORE = Operation(
     Effect.WRITE,
 )
 ATOMIC = Operation("atomic", _atomic_accepts, reference.atomic, Effect.READ | Effect.WRITE)
+# (memory, offset), which need not be in bounds. The attribute is whether it will be written.
+PREFETCH = Operation(
+    "prefetch",
+    lambda op: op.operands[0].memory.space is Space.GLOBAL and integers(op.operands[1].type),
+    None,
+    Effect.HINT,
+)
 # Memory that has an address, as u32, from the word that holds its element 0; and the bytes before
 # that element.
 WORDS = Operation("words", lambda op: op.result.memory.element is U32, None)

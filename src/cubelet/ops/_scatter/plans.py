@@ -11,7 +11,6 @@ from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.sorting import by_sorting
 from cubelet.ops._scatter.walk import walk
 
-_MANY_CPU_LINES = 64
 # A line with fewer terms than this is not worth a loop of its own, or a cube's barriers.
 _SHORT_LINE = 16
 # A GPU walks this far in the time that the launches of a sort take.
@@ -24,13 +23,11 @@ _LINES_TO_FILL = 1024
 
 
 def choose(problem: Problem, deterministic: bool) -> Callable[[Problem], None]:
+    if problem.device.is_simd:
+        return privatised
     neat, can_walk = problem.arranged(), problem.scale is None
     # Otherwise a walk's neighbouring units read neighbouring elements.
     along_memory = neat.axis == neat.index.ndim - 1 and neat.length >= _SHORT_LINE
-    if problem.device.is_simd:
-        suits = neat.lines >= _MANY_CPU_LINES and not along_memory
-        long_rows = neat.has_rows and neat.src.shape[-1] >= problem.device.plane_dim
-        return walk if can_walk and suits and not long_rows else privatised
     each = neat.lines // processors(problem.device)
     if can_walk and not along_memory and (each >= _LINES_TO_FILL or neat.length < _SHORT_LINE):
         return walk

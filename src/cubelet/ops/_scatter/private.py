@@ -1,117 +1,45 @@
-"""The strategy for a CPU: plain loops in index order, of which no two write the same element.
+"""The strategy for a CPU: loops in index order, of which no two write the same element.
 
-Loops differ in their line, their block of columns, the bins that they own, or their part of the
-axis. Each part but the first has a private copy of the target, and the copies are merged in order.
-Only the number of parts affects the result's bits, so it must not depend on the thread count.
+Loops differ in their group of lines, their block of columns, the bins that they own, or their part
+of the axis. Each part but the first has a private copy of the target, and the copies are merged in
+order. Only the number of parts affects the result's bits, so the thread count must not change it.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
-from cubelet.lang import dtypes
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic, with_checks
-from cubelet.lang.values.positions import ABSOLUTE_POS, CUBE_DIM, CUBE_POS, UNIT_POS
-from cubelet.ops._axes import divisors, unravel
+from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.positions import ABSOLUTE_POS
+from cubelet.ops._axes import Shape, divisors, merged, stretch
 from cubelet.ops._copies import fill
-from cubelet.ops._indices import checked, is_inside
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._map import map_into
+from cubelet.ops._operands import Operand
 from cubelet.ops._planning import processors
+from cubelet.ops._scatter.batches import Owners
+from cubelet.ops._scatter.loops import Places, Share, scatter_batches
 from cubelet.ops._scatter.problem import Problem
 from cubelet.ops._scatter.rules import Rule
-from cubelet.runtime.dlpack import packed
 from cubelet.std.division import FastDivmod
 
 _SCRATCH_BYTES = 1 << 20
 # The fewest terms that are worth a loop of their own, and the most loops that are worth copies.
-_LEAST_TERMS = 1 << 15
+_LEAST_TERMS = 1 << 16
 _MOST_LOOPS = 64
-_BLOCK_COLUMNS = 1024
+# A copy is filled and merged, which takes this many terms for each bin to repay.
+_TERMS_A_BIN = 4
+# The columns of a block, if they follow one index and if each has its own.
+_ROW_BLOCK, _COLUMN_BLOCK = 8192, 128
 # Two threads that write within this distance of each other contend for cache lines.
 _APART_BYTES = 128
-# An owner has runs of at least 2 ** this many neighbouring bins. Two runs can meet within a line
-# of the cache, so they are longer if each owner still has this many, which evens out the work.
-_OWNED_BITS, _RUNS_EACH = 3, 8
-
-
-@dataclass(frozen=True)
-class _Share:
-    """The work of one loop. `owners` is a power of two, and so is a run of bins, by its bits."""
-
-    start: int
-    stop: int
-    first_column: int
-    last_column: int
-    owner: int
-    owners: int
-    run_bits: int
-
-
-@func
-def _loop(
-    out: Dynamic,
-    index: Dynamic,
-    src: Dynamic,
-    share: _Share,
-    axis: int,
-    scale: Dynamic,
-    rule: Rule,
-) -> None:
-    """Over one line, or over neighbouring lines as columns, which may have one index."""
-
-    def apply(target: Dynamic, source: Dynamic) -> None:
-        out[target] = with_checks(rule.function, out[target], rule.term(src[source], scale))
-
-    def follow(source: tuple[Dynamic, ...], stray: Dynamic) -> Dynamic:
-        position = index[source]
-        if not is_inside(position, len(out)):
-            return position
-        apply((position, *source[1:]), source)
-        return stray
-
-    # A bad index is reported after the loop, which keeps that short.
-    stray = index.dtype(0)
-    first, last = share.first_column, share.last_column
-    for k in range(share.start, share.stop):
-        if src.ndim == 1:
-            stray = follow((k,), stray)
-        elif index.ndim == 2:
-            for column in range(first + UNIT_POS, last, CUBE_DIM):
-                stray = follow((k, column), stray)
-        elif not is_inside(row := index[k], len(out)):
-            stray = row
-        elif dtypes.index(row) >> share.run_bits & share.owners - 1 == share.owner:
-            for column in range(first + UNIT_POS, last, CUBE_DIM):
-                apply((row, column), (k, column))
-    checked(stray, len(out), axis)
-
-
-def _scatter_parts(
-    out: Tensor,
-    copies: Dynamic,
-    index: Tensor,
-    src: Tensor,
-    loops: tuple[FastDivmod | None, ...],
-    span: int,
-    width: int,
-    owners: int,
-    run_bits: int,
-    axis: int,
-    scale: Dynamic,
-    rule: Comptime[Rule],
-) -> None:
-    part, *outer, block, owner = unravel(CUBE_POS, loops)
-    line, start, first = (*outer, ...), part * span, block * width
-    stop, last = min(start + span, len(index[line])), min(first + width, src.shape[-1])
-    share = _Share(start, stop, first, last, owner, owners, run_bits)
-    if copies is None or part == 0:
-        _loop(out[line], index[line], src[line], share, axis, scale, rule)
-    else:
-        _loop(copies[part - 1][line], index[line], src[line], share, axis, scale, rule)
+# An owner's runs are this long, unless that leaves it too few to even out the work.
+_RUN_BYTES, _RUNS_EACH = 1 << 16, 8
+# Each owner reads the whole index, so for single terms more than this many gain nothing.
+_MOST_OWNERS = 8
+_TERMS_AHEAD, _ROW_BYTES_AHEAD = 512, 4096
 
 
 def _merge_copies(copies: Tensor, rule: Comptime[Rule]) -> None:
@@ -126,73 +54,119 @@ def _merged(old: Dynamic, new: Dynamic, function: Dynamic) -> Dynamic:
     return function(old, new)
 
 
-def _copy_size(problem: Problem) -> int:
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def _copy_size(span: int, rule: Rule) -> int:
     """Small copies are kept apart. Large ones seldom meet at their ends."""
-    gap = _APART_BYTES // problem.rule.partial_type.itemsize
-    return problem.out.size + gap * (problem.out.size < 64 * gap)
+    gap = _APART_BYTES // rule.partial_type.itemsize
+    return span + gap * (span < 64 * gap)
 
 
-def _parts(problem: Problem, loops: int) -> int:
+def _parts(problem: Problem, span: int, loops: int) -> int:
     """A power of two, since most thread counts are."""
-    if not problem.rule.has_identity:
+    rule = problem.rule
+    if not rule.has_identity:
         return 1
-    most = min(
-        1 + _SCRATCH_BYTES // (_copy_size(problem) * problem.rule.partial_type.itemsize),
-        problem.src.size // loops // _LEAST_TERMS,
-        problem.length // (2 * problem.bins),
-        _MOST_LOOPS // loops,
+    return _power_of_two(
+        min(
+            1 + _SCRATCH_BYTES // (_copy_size(span, rule) * rule.partial_type.itemsize),
+            problem.src.size // max(loops * _LEAST_TERMS, _TERMS_A_BIN * span),
+            _MOST_LOOPS // loops,
+        )
     )
-    return 1 << max(most, 1).bit_length() - 1
 
 
-def _owners(problem: Problem, loops: int) -> int:
-    """Each owner reads the whole index, which pays only if rows are long."""
-    if not problem.has_rows or problem.src.shape[-1] * problem.src.dtype.itemsize < _APART_BYTES:
-        return 1
-    most = min(
-        processors(problem.device) // loops,
-        problem.src.size // loops // _LEAST_TERMS,
-        problem.bins >> _OWNED_BITS,
+def _owners(problem: Problem, loops: int) -> Owners:
+    """They take the threads that the other loops leave idle."""
+    size, columns = problem.out.dtype.itemsize, problem.src.shape[-1] if problem.has_rows else 1
+    step = abs(problem.out.strides[problem.axis])
+    reach = problem.bins * step
+    count = _power_of_two(
+        min(
+            processors(problem.device) // loops,
+            problem.src.size // loops // _LEAST_TERMS,
+            reach * size // (_APART_BYTES * _RUNS_EACH),
+            problem.bins,
+            _MOST_OWNERS * columns,
+        )
     )
-    return 1 << max(most, 1).bit_length() - 1
+    run = min(reach // (count * _RUNS_EACH), max(_RUN_BYTES // size, _RUNS_EACH * step))
+    return Owners(count, min(max(run, step, 1).bit_length() - 1, 31))
+
+
+def _places(problem: Problem, origin: int, shape: Shape) -> Places:
+    """`shape` is the index's, without the axis of a row."""
+    strides, axis = problem.out.strides, problem.axis
+    sizes, (steps,) = merged(shape, [[step * (k != axis) for k, step in enumerate(strides)]])
+    column_step = strides[-1] if problem.has_rows and strides[-1] != 1 else None
+    sizes, steps = (sizes, steps) if any(steps) else ((), ())
+    return Places(origin, problem.bins, strides[axis], column_step, divisors(sizes), steps)
+
+
+def _flattened(index: Operand, src: Operand) -> list[Operand]:
+    """With the longest last axis that the index can have, to fill the lanes."""
+    rank = index.ndim
+    sizes, strides = merged(index.shape, [index.strides, src.strides])
+    return [
+        x.strided((*(sizes or (1,)), *x.shape[rank:]), (*(steps or (1,)), *x.strides[rank:]))
+        for x, steps in zip((index, src), strides, strict=True)
+    ]
 
 
 def privatised(problem: Problem) -> None:
     problem = problem.arranged()
-    rule, rank = problem.rule, problem.src.ndim
-    has_columns = problem.axis < rank - 1
-    axis = rank - 1 - has_columns
-    out, index, src = (
-        x.move(problem.axis, axis) for x in (problem.out, problem.index, problem.src)
+    out, src, rule, rows = problem.out, problem.src, problem.rule, problem.has_rows
+    index = problem.index.select(-1, 0) if rows else problem.index
+    lowest, highest = stretch(out.shape, out.strides)
+    span, lanes = highest + 1, problem.device.plane_dim
+    places = _places(problem, -lowest, index.shape)
+
+    columns = src.shape[-1] if problem.axis < src.ndim - 1 else 1
+    blocks = -(-columns // _ROW_BLOCK) if rows else max(columns // _COLUMN_BLOCK, 1)
+    slabs = math.prod(index.shape[: problem.axis])
+    slabs_each = -(-_LEAST_TERMS * slabs * blocks // src.size)
+    groups, group = -(-slabs // slabs_each), min(slabs_each, slabs) * (index.size // slabs)
+    parts = _parts(problem, span, groups * blocks)
+    owners = _owners(problem, parts * groups * blocks)
+    if rows or blocks == 1:
+        index, src = _flattened(index, src)
+    block = -(-src.shape[-1] // (blocks * lanes)) * lanes
+    ahead = [*[0] * (index.ndim - 1), _TERMS_AHEAD]
+    if blocks > 1 and not rows:
+        ahead[-2:] = -(-_TERMS_AHEAD // block), 0
+    grid = parts, groups, -(-src.shape[-1] // block), owners.count
+    share = Share(
+        divisors(grid),
+        -(-group // parts),
+        group,
+        block,
+        divisors(index.shape[:-1]),
+        FastDivmod(index.shape[-1]),
+        tuple(ahead),
+        -(-_ROW_BYTES_AHEAD // max(min(block, columns) * src.dtype.itemsize, 64)),
     )
-    columns = src.shape[-1] if has_columns else 1
-    blocks, lanes = -(-columns // _BLOCK_COLUMNS), problem.device.plane_dim
-    grid = (*src.shape[:axis], blocks)
-    parts = _parts(problem, math.prod(grid))
-    owners = _owners(problem, parts * math.prod(grid))
-    grid = (parts, *grid, owners)
+
     copies = None
     if parts > 1:
-        room = fill(out.new((parts - 1, _copy_size(problem)), rule.partial_type), rule.identity)
-        copies = room.strided((parts - 1, *out.shape), (room.strides[0], *packed(out.shape)))
-    # A cube of one unit is a scalar loop, and a cube of one plane moves a register at a time.
-    units = lanes if problem.has_rows and columns >= lanes else 1
-    kind = problem.kind, problem.has_rows, units, parts > 1
-    kernel_for(_scatter_parts, kind)[math.prod(grid), units](
-        out.value,
+        copies = fill(
+            out.new((parts - 1, _copy_size(span, rule)), rule.partial_type), rule.identity
+        )
+    kind = problem.kind, rows, index.ndim, len(places.steps), parts > 1
+    kernel_for(scatter_batches, kind)[math.prod(grid), lanes](
+        out.strided((span,), (1,), lowest).value,
         copies and copies.value,
-        (index.select(-1, 0) if problem.has_rows else index).value,
+        index.value,
         src.value,
-        divisors(grid),
-        -(-problem.length // parts),
-        -(-columns // (blocks * lanes)) * lanes,
+        share,
         owners,
-        max((problem.bins // (owners * _RUNS_EACH)).bit_length() - 1, _OWNED_BITS),
+        places,
         problem.shown_axis,
         problem.scale,
         rule,
     )
     if copies is not None:
         if parts > 2:
-            kernel_for(_merge_copies, rule).over(out.size)(room.value, rule)
-        map_into(_merged, out, out, copies.select(0, 0), rule.function)
+            kernel_for(_merge_copies, rule).over(span)(copies.value, rule)
+        map_into(_merged, out, out, copies.strided(out.shape, out.strides, -lowest), rule.function)

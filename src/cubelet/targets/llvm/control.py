@@ -173,6 +173,7 @@ _RULES: dict[Operation, Callable[[Lanes, Op], list[Operand]]] = {
     ops.LOAD: memory.load,
     ops.STORE: memory.store,
     ops.ATOMIC: memory.atomic,
+    ops.PREFETCH: memory.prefetch,
     ops.FAULT: memory.fault,
     # A plane's lanes are in step already, and a cube of one plane has nothing to wait for.
     ops.BARRIER: lambda lanes, op: [],

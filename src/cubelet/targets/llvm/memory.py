@@ -44,6 +44,23 @@ def _fenced(lanes: Lanes, value: Operand) -> Operand:
     return writer.convert("bitcast", fenced, value)
 
 
+def _ask_for(lanes: Lanes, pointer: Operand, nbytes: int, writing: bool) -> None:
+    # Whether to write, how long to keep the line, and that it holds data.
+    writer, how = lanes.writer, [number(int(writing)), number(3), number(1)]
+    for start in range(0, nbytes, LINE_BYTES):
+        writer.call("llvm.prefetch.p0", None, [writer.offset("i8", pointer, number(start)), *how])
+
+
+def prefetch(lanes: Lanes, op: Op) -> list[Operand]:
+    """Only if the lanes have one element or neighbours. Others would cost as much as a gather."""
+    memory, offset = op.operands
+    if (stride := lanes.strides[offset]) is not None and 0 <= stride <= 1:
+        type = memory.memory.element
+        first = lanes.writer.offset(_stored_type(type), lanes.held(memory), lanes.held(offset))
+        _ask_for(lanes, first, lanes.count**stride * type.size, op.detail(bool))
+    return []
+
+
 class _Access:
     def __init__(self, lanes: Lanes, op: Op) -> None:
         self.lanes, self.writer = lanes, lanes.writer
@@ -61,10 +78,8 @@ class _Access:
             factor = writer.convert("sext", self.lanes.held(ahead.factor), far)
             far = writer.binary("mul", factor, far)
         later = writer.offset(self.element, self.first(), far)
-        # Whether to write, how long to keep the line, and that it holds data.
-        how = [number(int(op.kind is STORE)), number(3), number(1)]
-        for start in range(0, self.lanes.count * op.detail(int) * self.type.size, LINE_BYTES):
-            writer.call("llvm.prefetch.p0", None, [writer.offset("i8", later, number(start)), *how])
+        nbytes = self.lanes.count * op.detail(int) * self.type.size
+        _ask_for(self.lanes, later, nbytes, op.kind is STORE)
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""

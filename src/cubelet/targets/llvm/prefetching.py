@@ -42,7 +42,8 @@ def distances(function: Function, strides: Strides) -> dict[Op, Distance]:
 
 def _streams(loop: Op, strides: Strides) -> dict[Op, Distance]:
     inside = list(loop.regions[0].walk())
-    if any(op.kind is ops.LOOP for op in inside):
+    # A loop that asks for lines itself knows better where it goes next.
+    if any(op.kind in (ops.LOOP, ops.PREFETCH) for op in inside):
         return {}
     steps = _steps(loop, strides)
     streams: dict[tuple[Value, Value, int], tuple[Op, Distance]] = {}

@@ -21,7 +21,7 @@ def may_run_long(loop: Op) -> bool:
     """
     (body,) = loop.regions
     kinds = [op.kind for op in body.walk()]
-    wide = any(value.type.is_integer and value.type.bits == 64 for value in body.arguments)
+    wide = any(counter.type.bits == 64 for counter in body.arguments[:1])
     over_memory = ops.LOAD in kinds or ops.STORE in kinds
     short = ops.LOOP not in kinds and len(kinds) < _LONG_BODY
     return loop.attribute is LoopNote.WHILE or wide or not (over_memory and short)
