@@ -80,6 +80,19 @@ def test_cubes_run_at_the_same_time(monkeypatch):
     assert saw.all()
 
 
+def test_a_cube_can_wait_for_the_one_before_it(cpu):
+    @cb.kernel
+    def chain(counts):
+        before = 0
+        while cb.CUBE_POS > 0 and before == 0:
+            before = cb.atomic_load(counts, cb.CUBE_POS - 1, order="acquire")
+        cb.atomic_store(counts, cb.CUBE_POS, before + 1, order="release")
+
+    counts = np.zeros(70, "i4")
+    chain[len(counts), 1](counts)
+    assert counts.tolist() == list(range(1, 71))
+
+
 def test_every_unit_runs_exactly_once(cpu):
     for n in [*range(1, 200), 1000, 4097, 100_003]:
         x = np.zeros(3 * n + 1, "i4")

@@ -26,16 +26,17 @@ Share = Callable[[int, bytes, int, int], int | None]
 
 
 class _Worker(ctypes.Structure):
-    _fields_ = (("asleep", c_int64), ("lock", c_void_p))
+    _fields_ = (("asleep", c_int64), ("lock", c_void_p), ("number", c_int64))
 
 
 class _Pool(ctypes.Structure):
     _fields_ = (
-        ("job", c_int64 * 11),
+        ("job", c_int64 * 10),
         ("count", c_int64),
         ("workers", ctypes.POINTER(_Worker)),
         ("spins", c_int64),
         ("functions", c_void_p * 4),
+        ("homes", c_int64 * 16 * 32),
     )
 
 
@@ -65,8 +66,8 @@ def _start(threads: int) -> Share:
     new_lock = ctypes.PYFUNCTYPE(c_void_p)(host.c_function("PyThread_allocate_lock"))
     acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(pool.functions[0])
     serve = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(library.address("serve"))
-    for worker in workers:
-        worker.lock = new_lock()
+    for number, worker in enumerate(workers, start=1):
+        worker.lock, worker.number = new_lock(), number
         acquire(worker.lock, 0)
         try:
             start_new_thread(serve, (ctypes.addressof(pool), ctypes.addressof(worker)))
