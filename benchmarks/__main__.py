@@ -24,11 +24,12 @@ def main() -> None:
         models,
         overheads,
         scratch,
+        shapes,
         webgpu,
     )
 
     known = [*{**cpu.CASES, **gpu.CASES}, "layer-norm", *overheads.CASES, "replay", *check.CASES]
-    known += [*matrices.NAMES, *library.NAMES, "scratch", *arrays.NAMES, *models.NAMES]
+    known += [*matrices.NAMES, *library.NAMES, shapes.NAME, "scratch", *arrays.NAMES, *models.NAMES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(known)}; by default all")
     parser.add_argument(
@@ -53,6 +54,7 @@ def main() -> None:
             check.run(rounds)
         matrices.run("cpu", wanted, sizes, rounds)
         library.run("cpu", wanted, sizes, rounds)
+        shapes.run("cpu", wanted, sizes, rounds)
         arrays.run("cpu", wanted, sizes, rounds)
         models.run("cpu", wanted, sizes, rounds)
         if not wanted or "scratch" in wanted:
@@ -73,6 +75,7 @@ def main() -> None:
             gpu.run(wanted, sizes, rounds)
         matrices.run(name, wanted, sizes, rounds)
         library.run(name, wanted, sizes, rounds)
+        shapes.run(name, wanted, sizes, rounds)
         arrays.run(name, wanted, sizes, rounds)
         if not wanted or "replay" in wanted:
             gpu_overheads.replay(name, rounds)

@@ -119,7 +119,8 @@ def _scatter(
 
 
 def _convolution(*shape: int, dtype: torch.dtype, order: torch.memory_format) -> Trial:
-    x, weight = torch.randn(shape), torch.randn(shape[1], shape[1], 3, 3)
+    """A fifth size is the number of filters, which is otherwise that of the channels."""
+    x, weight = torch.randn(shape[:4]), torch.randn((*shape, shape[1])[4], shape[1], 3, 3)
     return Trial(
         [each.to(dtype, memory_format=order) for each in (x, weight)],
         lambda x, weight, out: ops.conv2d(x, weight, padding=1),
@@ -185,8 +186,24 @@ _CHANNELS_LAST = functools.partial(_convolution, order=torch.channels_last)
 _IMAGES = [(8, 256, 56, 56), (7, 200, 53, 59), (80, 256, 56, 56)]
 _WEIGHTS: list[Shape] = [(8192, 8192), (9001, 7040), (28672, 24576)]
 _CPU_SORTS = [(1 << 22,), (4_000_037,), (10 << 22,)]
-# For each device and case: how to set it up, its target, and its sizes.
-CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]]]] = {
+# The last two targets of each are too large for private copies.
+_CPU_SCATTERS: list[Shape] = [
+    (1 << 22, 1 << 16),
+    (4_000_037, 60_001),
+    (10 << 22, 1 << 16),
+    (1 << 22, 300_000),
+    (1 << 24, 1 << 23),
+]
+_CPU_ROWS: list[Shape] = [
+    (1 << 16, 64, 1 << 12),
+    (60_001, 67, 4001),
+    (10 << 16, 64, 1 << 12),
+    (1 << 18, 64, 1 << 16),
+    (32768, 768, 30000),
+]
+# How to set it up, its target, and its sizes.
+Case = tuple[Callable[..., Trial], float | None, list[Shape]]
+CASES: dict[str, dict[str, Case]] = {
     "cuda": {
         **{name: (row[0], row[2], _ON_GPU[row[1]]) for name, row in _FIRST_ROWS.items()},
         "sort": (_sort, 0.8, [(1 << 26,), (60_000_011,), (10 << 26,)]),
@@ -217,12 +234,8 @@ CASES: dict[str, dict[str, tuple[Callable[..., Trial], float | None, list[Shape]
         "sort": (_sort, 2, _CPU_SORTS),
         "argsort": (functools.partial(_sort, positions=True), None, _CPU_SORTS),
         "top-k": (_top, 1.5, [(256, 50257), (251, 32003), (2560, 50257)]),
-        "scatter": (_scatter, 1.3, [(1 << 22, 1 << 16), (4_000_037, 60_001), (10 << 22, 1 << 16)]),
-        "scatter-whole-rows": (
-            _whole_rows,
-            1.3,
-            [(1 << 16, 64, 1 << 12), (60_001, 67, 4001), (10 << 16, 64, 1 << 12)],
-        ),
+        "scatter": (_scatter, 1.3, _CPU_SCATTERS),
+        "scatter-whole-rows": (_whole_rows, 1.3, _CPU_ROWS),
         "convolution": (functools.partial(_CHANNELS_LAST, dtype=torch.float32), 0.7, _IMAGES),
         "convolution-nchw": (
             functools.partial(_convolution, dtype=torch.float32, order=torch.contiguous_format),
@@ -241,8 +254,8 @@ def _sample(result: object, places: torch.Tensor) -> np.ndarray:
     return result.take(places).double().cpu().numpy()
 
 
-def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
-    prepare, target, _ = CASES[device.name][name]
+def _measure(device: cb.Device, name: str, case: Case, shape: Shape, rounds: int) -> None:
+    prepare, target, _ = case
     with torch.device(home := "cpu" if device.name == "cpu" else "cuda"):
         trial = prepare(*shape)
     twins = []
@@ -289,12 +302,17 @@ def _measure(device: cb.Device, name: str, shape: Shape, rounds: int) -> None:
 
 def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
     cases = {name: case for name, case in CASES[device_name].items() if name in (wanted or NAMES)}
-    if not cases:
-        return
+    if cases:
+        run_cases(device_name, "the library", cases, sizes, rounds)
+
+
+def run_cases(
+    device_name: str, group: str, cases: dict[str, Case], sizes: int | None, rounds: int
+) -> None:
     with cb.device(device_name) as device:
-        report.heading(device_name, "the library", gpu.setting(device))
-        for name, (*_, shapes) in cases.items():
-            for shape in shapes[:sizes]:
-                _measure(device, name, shape, rounds)
+        report.heading(device_name, group, gpu.setting(device))
+        for name, case in cases.items():
+            for shape in case[-1][:sizes]:
+                _measure(device, name, case, shape, rounds)
                 torch.cuda.empty_cache()
                 device.release_memory()

@@ -38,6 +38,8 @@ def test_axes_are_permuted(device, draw):
         ((64, 128), BF16),
         ((2, 2, 70, 65), "f8"),
         ((17, 40), "?"),
+        ((1501, 3), "f4"),
+        ((2, 15, 301), "u1"),
     ],
 )
 def test_matrices_are_transposed_in_tiles(device, draw, shape, dtype):

@@ -76,6 +76,22 @@ def test_packed_rows_may_start_anywhere_in_a_vector(device, draw, name, length, 
     assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [
+        ("softmax", 2, "f4"),
+        ("layer_norm", 7, "f4"),
+        ("softmax", 24, BF16),
+        ("log_softmax", 33, "f8"),
+        ("rms_norm", 101, "f4"),
+    ],
+)
+def test_short_lines_share_a_plane_without_mixing(device, draw, name, length, dtype):
+    x = draw.values((141, length), dtype)
+    x[[5, 140], 1] = np.nan
+    compare_lines(draw, name, x)
+
+
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])
 def test_each_team_streams_a_line(device, draw, scope, monkeypatch, name):
     monkeypatch.setattr(call, "choose", lambda *_: call.Strategy.STREAMED)

@@ -83,6 +83,18 @@ def test_units_share_each_of_many_columns(device, draw, parts, monkeypatch, name
     compare(draw, name, values(draw, name, (2, 601, 141), "f4"), axis=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "length"), [("sum", 24), ("argmax", 33), ("var", 100), ("logsumexp", 203)]
+)
+def test_short_lines_share_a_plane(device, draw, name, length):
+    compare(draw, name, values(draw, name, (301, length), "f4"), axis=1)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("sum", 2), ("argmax", 7), ("var", 3)])
+def test_a_cube_shares_a_few_long_columns(device, draw, parts, name, columns):
+    compare(draw, name, values(draw, name, (2, 9001, columns), "f4"), axis=1)
+
+
 @cb.func
 def add_each(a, b):
     return tuple(x + y for x, y in zip(a, b, strict=True))

@@ -59,6 +59,25 @@ def test_each_team_keeps_the_order_of_operands(device, draw, scope, parts, rever
     assert_array_equal(found[:, 1:], a[:, 1:] * found[:, :-1] + b[:, 1:])
 
 
+@pytest.mark.parametrize(
+    ("length", "reverse"), [(2, False), (3, True), (7, False), (16, True), (29, False), (45, True)]
+)
+def test_short_lines_are_scanned_apart_and_in_order(device, draw, length, reverse):
+    a, b = draw.values((1001, length), "u4") | 1, draw.values((1001, length), "u4")
+    _, found = ops.scan(then, (a, b), (1, 0), axis=1, reverse=reverse)
+    a, b, found = (x[:, ::-1] if reverse else x for x in (a, b, found))
+    assert_array_equal(found[:, 0], b[:, 0])
+    assert_array_equal(found[:, 1:], a[:, 1:] * found[:, :-1] + b[:, 1:])
+
+
+def test_short_lines_keep_positions_and_signs_in_place(device, draw):
+    x = draw.random.choice([-0.0, -0.0, 1, -np.inf, np.nan], (333, 3)).astype("f4")
+    assert_array_equal(ops.cummax(x, 1).indices, as_torch(x).cummax(1).indices.numpy())
+    expected = x.cumsum(1)
+    assert_array_equal(ops.cumulative_sum(x, axis=1, out=x), expected)
+    assert np.signbit(x[expected == 0]).all()
+
+
 def test_each_team_sums_in_place(device, draw, scope, parts):
     x = draw.values((LENGTHS[scope.name],), "i4")
     expected = x.cumsum(dtype="i4")

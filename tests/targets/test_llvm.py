@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+from cubelet.lang.values.hints import prefetch
 
 X = np.zeros((64, 64), "f4")
 
@@ -42,6 +43,33 @@ def test_each_stream_is_prefetched_once():
 
     x, out = np.zeros((2, 99), "f4")
     assert prefetches(code(smooth.over(90), x, out)) == ["0", "1"]
+
+
+def test_a_loop_with_a_hint_has_no_other_prefetch(device):
+    @cb.kernel(checked=False)
+    def hinted(x, out):
+        for j in range(len(x)):
+            prefetch(out, j + (1 << 28), writing=True)
+            out[j] = x[j]
+
+    x, out = np.arange(99, dtype="f4"), np.zeros(99, "f4")
+    assert prefetches(code(hinted[1, 1], x, out)) == ["1"]
+    hinted[1, 1](x, out)
+    assert out.tolist() == x.tolist()
+
+
+def test_a_wide_total_does_not_make_a_short_loop_look_for_ctrl_c():
+    @cb.kernel
+    def total(x, out):
+        found = out.dtype(0)
+        for j in range(len(x)):
+            found += x[j]
+        out[0] = found
+
+    looks = [
+        code(total[1, 1], x, x).count("load atomic") for x in (np.zeros(9, t) for t in ("i4", "i8"))
+    ]
+    assert looks == [1, 1]
 
 
 def test_a_walk_down_the_rows_prefetches_the_next():

@@ -1,11 +1,14 @@
 """Who takes a line of a tensor: a unit, a plane or a cube. Reductions, scans and norms share it.
 
+On a GPU a short line goes to a part of a plane, whose scope is still the plane.
+
 A team walks its line in steps. In each, every member takes `ways` runs of `run` neighbouring
 elements, and the members' runs lie side by side, so that accesses are whole vectors.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import math
@@ -49,6 +52,10 @@ _RESIDENT_UNITS, _WAVES = 2048, 4
 _LONG_COLUMN = 256
 # Scratch memory holds too few parts of this many columns to fill a GPU, so units share each.
 _MANY_COLUMNS, _SHARERS, _SHARING_UNITS = 1 << 15, 4, 512
+# Those who share each of a few long lines that lie side by side.
+_MEMBERS_ABREAST = 64
+# A short line has as many members as leaves each about this many elements.
+_SHORT_SHARE = 16
 # The rest of 1 MiB is for the rounds that join the parts.
 SCRATCH_BYTES = 7 << 17
 
@@ -79,6 +86,7 @@ class Team:
     eager: bool = False
     # If not 0, a cube takes this many neighbouring lines, with a member of each side by side.
     abreast: int = 0
+    in_a_plane: int = 1
 
     @property
     def in_step(self) -> bool:
@@ -108,7 +116,7 @@ class Team:
             return (
                 (kernel.over(shape), None) if shape[-1] >= _NARROW else (kernel.over(count), tasks)
             )
-        teams = 1 if self.scope is Scope.CUBE else self.planes
+        teams = 1 if self.scope is Scope.CUBE else self.planes * self.in_a_plane
         return kernel[-(-count // teams), Planes(self.planes)], tasks
 
     @func
@@ -122,9 +130,11 @@ class Team:
             return *outer, strip * self.abreast + place
         if self.scope is Scope.UNIT:
             return unravel(positions.ABSOLUTE_POS, tasks.sizes)
-        if self.scope is Scope.CUBE or self.planes == 1:
+        teams = self.planes * self.in_a_plane
+        if self.scope is Scope.CUBE or teams == 1:
             return unravel(positions.CUBE_POS, tasks.sizes)
-        task = positions.CUBE_POS * self.planes + positions.PLANE_POS
+        own = positions.PLANE_POS if self.in_a_plane == 1 else positions.UNIT_POS // self.width
+        task = positions.CUBE_POS * teams + own
         if task >= tasks.count:
             terminate()
         return unravel(task, tasks.sizes)
@@ -134,6 +144,8 @@ class Team:
     def member(self) -> Dynamic:
         if self.scope is Scope.UNIT:
             return positions.UNIT_POS // self.abreast if self.width > 1 else 0
+        if self.in_a_plane > 1:
+            return positions.UNIT_POS % self.width
         return positions.UNIT_POS if self.scope is Scope.CUBE else positions.UNIT_POS_PLANE
 
     @func
@@ -151,7 +163,7 @@ class Team:
         """All the members' states as one, on every member."""
         if self.scope is Scope.UNIT:
             return state if self.width == 1 else tree(self._of_each_member(state), combine)
-        state = across_plane(state, combine)
+        state = across_plane(state, combine, self.in_a_plane)
         if self.scope is Scope.PLANE:
             return state
         joined: State = tree(of_each_plane(state), combine)
@@ -168,8 +180,8 @@ class Team:
 
 
 @func
-def across_plane(state: State, combine: Combine) -> State:
-    for level in unroll(range(positions.PLANE_DIM.bit_length() - 1)):
+def across_plane(state: State, combine: Combine, parts: int = 1) -> State:
+    for level in unroll(range((positions.PLANE_DIM // parts).bit_length() - 1)):
         state = combine(state, tuple(plane_shuffle_xor(v, 1 << level) for v in state))
     return state
 
@@ -225,6 +237,14 @@ def team_of(scope: Scope, device: Device, run: int, ways: int, units: int = _CUB
     return interned(Team(scope, lanes * planes, planes, run, ways))
 
 
+def narrowed(team: Team, members: int, device: Device) -> Team:
+    """On a GPU, a plane's team as the least part of the plane that has this many members."""
+    if team.scope is not Scope.PLANE or device.is_simd:
+        return team
+    width = min(1 << (max(members, 1) - 1).bit_length(), device.plane_dim)
+    return interned(dataclasses.replace(team, width=width, in_a_plane=device.plane_dim // width))
+
+
 def reducing_team(x: Operand, kept: int, state_bytes: int, device: Device) -> Team:
     """The team for lines that are read once."""
     scope, run = best_scope(x, kept, device), run_length(x, device)
@@ -237,7 +257,17 @@ def reducing_team(x: Operand, kept: int, state_bytes: int, device: Device) -> Te
         many = fits and x.shape[kept - 1] >= _MANY_COLUMNS
         sharers, abreast = (_SHARERS, units // _SHARERS) if many else (1, 0)
         return interned(Team(scope, sharers, 1, 1, 16, device.plane_dim > 1, abreast))
-    return team_of(scope, device, run, 8 if run == 1 else 4)
+    few = x.shape[kept - 1]
+    if 1 < few < _NARROW and _side_by_side(x, kept) and x.shape[-1] >= _LONG_COLUMN:
+        members = min(_MEMBERS_ABREAST, device.max_cube_dim // few)
+        fits = members * few * state_bytes <= device.max_shared_bytes // 2
+        if fits and scope is not Scope.UNIT and not device.is_simd:
+            return interned(Team(Scope.UNIT, members, 1, 1, 16, device.plane_dim > 1, few))
+    team = team_of(scope, device, run, 8 if run == 1 else 4)
+    if scope is Scope.PLANE and not device.is_simd and x.shape[-1] < _SHORT_SHARE * team.width:
+        team = team_of(scope, device, run, max(_SHORT_SHARE // 2 // run, 1))
+        return narrowed(team, x.shape[-1] // _SHORT_SHARE, device)
+    return team
 
 
 def full_run(dtype: DType) -> int:
@@ -252,11 +282,14 @@ def run_length(x: Operand, device: Device) -> int:
     return run if aligned and not device.is_simd else 1
 
 
+def _side_by_side(x: Operand, kept: int) -> bool:
+    return 0 < abs(x.strides[kept - 1]) < abs(x.strides[-1])
+
+
 def best_scope(x: Operand, kept: int, device: Device) -> Scope:
     """Who should take each line along the last axis. The first `kept` axes number the lines."""
     length, lanes = x.shape[-1], device.plane_dim
-    beside = x.shape[kept - 1] >= _NARROW and 0 < abs(x.strides[kept - 1]) < abs(x.strides[-1])
-    if beside or length < max(lanes // 2, 2):
+    if (x.shape[kept - 1] >= _NARROW and _side_by_side(x, kept)) or length < max(lanes // 2, 2):
         return Scope.UNIT
     return Scope.PLANE if device.is_simd or length <= 32 * lanes else Scope.CUBE
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from cubelet.devices.device import Device
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.loops import unroll
@@ -27,6 +28,9 @@ from cubelet.std.division import FastDivmod
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
 _SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
+# On a GPU a matrix with a side shorter than this goes in strips, if it has this many elements.
+_WIDEST_STRIP, _LEAST_STRIP = 16, 1024
+_STRIP_UNITS, _STRIP_WAYS = 256, 4
 
 
 @intrinsic
@@ -61,6 +65,39 @@ def _through_shared(
     elif left + along < columns:
         for i in range(line, min(side, rows - top), CUBE_DIM // side):
             target[*batch, top + i, left + along] = tile[along, i]
+
+
+def _in_strips(
+    source: Tensor,
+    target: Tensor,
+    tiles: tuple[FastDivmod | None, ...],
+    height: int,
+    width: FastDivmod,
+) -> None:
+    """A tile has all of one short axis. It is walked as the target lies, and the cache turns it."""
+    *batch, down, across = unravel(CUBE_POS, tiles)
+    rows, columns = target.shape[-2:]
+    corner = down * height, across * width.divisor
+    bottom = min(corner[0] + height, rows)
+    steps = [divmod(UNIT_POS + k * CUBE_DIM, width) for k in range(_STRIP_WAYS)]
+    places = [(corner[0] + i, corner[1] + j) for i, j in steps]
+    values = [source[*batch, min(i, bottom - 1), min(j, columns - 1)] for i, j in places]
+    for (i, j), value in zip(places, values, strict=True):
+        if (i < bottom) & (j < columns):
+            target[*batch, i, j] = converted(value, target.dtype)
+
+
+def _copy_strips(target: Operand, source: Operand, device: Device) -> None:
+    units, (rows, columns) = min(_STRIP_UNITS, device.max_cube_dim), target.shape[-2:]
+    long = _STRIP_WAYS * units // min(rows, columns)
+    # Whole planes along the long axis keep a tile's accesses on the lines of the cache.
+    long -= long % device.plane_dim * (long > device.plane_dim)
+    height, width = (rows, long) if rows < columns else (long, columns)
+    tiles = (*target.shape[:-2], -(-rows // height), -(-columns // width))
+    kernel = kernel_for(_in_strips, (len(tiles), source.dtype, target.dtype))
+    kernel[math.prod(tiles), units](
+        source.value, target.value, divisors(tiles), height, FastDivmod(width)
+    )
 
 
 @func
@@ -109,12 +146,16 @@ def tiled_copy(target: Operand, source: Operand) -> bool:
     if not sizes or not reads[-1] or not target.size:
         return False
     inner = by_stride(range(len(sizes)), reads)[-1]
-    if inner == len(sizes) - 1 or min(sizes[inner], sizes[-1]) < _LEAST_SIDE:
+    device, (short, long) = place([target.whole, source.whole]), sorted((sizes[inner], sizes[-1]))
+    strips = not device.is_simd and short < _WIDEST_STRIP and short * long >= _LEAST_STRIP
+    if inner == len(sizes) - 1 or (short < _LEAST_SIDE and not strips):
         return False
     target, source = (
         x.strided(sizes, each).move(inner, -2) for x, each in ((target, writes), (source, reads))
     )
-    device = place([target.whole, source.whole])
+    if strips:
+        _copy_strips(target, source, device)
+        return True
     if device.is_simd:
         function, side, units = _through_registers, _SIMD_SIDE, device.plane_dim
     else:

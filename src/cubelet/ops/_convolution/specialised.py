@@ -33,7 +33,9 @@ from cubelet.std.matrices.groups import roles
 from cubelet.std.matrices.pipelines import pipeline
 from cubelet.std.matrices.stores import ring_bytes
 
-_ROWS, _DEPTH = 64, 64
+_ROWS = 64
+# The channels of a step: the least of these that holds them all, or else the last.
+_DEPTHS = 16, 32, 64
 _STRIPS = 2
 # Of each role.
 _PLANES = 4
@@ -48,6 +50,7 @@ _STILL = Slide(1, 1, 0)
 @dataclass(frozen=True)
 class _Plan:
     columns: int
+    depth: int
     stages: int
     grouped: bool
 
@@ -84,8 +87,9 @@ class _Work(NamedTuple):
 
 def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
     taps, filters, channels = work.w.shape[1:]
-    patches, weights = rolling(work.x, (_ROWS, _DEPTH)), rolling(work.w, (plan.columns, _DEPTH))
-    sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, _DEPTH)
+    depth = plan.depth
+    patches, weights = rolling(work.x, (_ROWS, depth)), rolling(work.w, (plan.columns, depth))
+    sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, depth)
     pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=(_PLANES,) * _STRIPS)
 
     def produce() -> None:
@@ -97,7 +101,7 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
                 starts = [[group] * plan.grouped + work.position(pixel, tap) for pixel in pixels]
                 starts = [[group, tap, column * plan.columns], *starts]
                 for chunk in range(chunks):
-                    pipe.fill(step, *[(*start, chunk * _DEPTH) for start in starts])
+                    pipe.fill(step, *[(*start, chunk * depth) for start in starts])
                     step += 1
 
     def consume(strip: int) -> None:
@@ -148,7 +152,7 @@ def suits(of: Correlation) -> bool:
         return False
     of = _flattened(of)
     aligned = not any(n * dtype.itemsize % CHUNK_BYTES for n in (of.channels, of.filters))
-    filled = _fill(of.y.shape[_along(of)], _ROWS) * _fill(of.channels, _DEPTH)
+    filled = _fill(of.y.shape[_along(of)], _ROWS) * _fill(of.channels, _DEPTHS[-1])
     return aligned and filled >= _LEAST_FILL and of.x.ndim + (of.groups > 1) <= _MOST_AXES
 
 
@@ -167,10 +171,11 @@ def _plan(of: Correlation, pairs: int) -> _Plan:
         waves = -(-of.groups * pairs * -(-of.filters // columns) // processors(of.device))
         return waves * max(_STRIPS * _ROWS * columns, 85 * (_STRIPS * _ROWS + columns))
 
-    columns = min((256, 192, 128, 64), key=cost)
-    stage = (_STRIPS * _ROWS + columns) * _DEPTH * of.x.dtype.itemsize
+    columns = min((256, 192, 128, 64), key=cost) if of.filters > 32 else 32
+    depth = next((depth for depth in _DEPTHS if depth >= of.channels), _DEPTHS[-1])
+    stage = (_STRIPS * _ROWS + columns) * depth * of.x.dtype.itemsize
     stages = min((of.device.max_shared_bytes - _SPARE_BYTES) // stage, _MOST_STAGES)
-    return interned(_Plan(columns, stages, of.groups > 1))
+    return interned(_Plan(columns, depth, stages, of.groups > 1))
 
 
 def forward(of: Correlation) -> None:

@@ -19,7 +19,7 @@ from cubelet.ops._normalisation.rows import Streamed, held
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES, interned
-from cubelet.ops._teams import Scope, Tasks, Team, by_lines, full_run, run_length, team_of
+from cubelet.ops._teams import Scope, Tasks, Team, by_lines, full_run, narrowed, run_length, team_of
 from cubelet.runtime.placement import place
 
 # The most bytes of a line that a unit's registers take.
@@ -27,6 +27,8 @@ _SHARE = 128
 _MOST_UNITS = 512
 # With so few lines that most of a GPU idles, the time is that of one unit's share.
 _FEW_LINES, _SMALL_SHARE = 16, 32
+# A short line has as many members as leaves each at most this many elements.
+_SHORT_SHARE = 8
 # A unit's share grows by this many elements at a time, so that lengths share kernels.
 _GRAIN = 4
 # Passes must bring this much more parallelism, on lines at least this long.
@@ -97,7 +99,10 @@ def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:
         scope, units = Scope.CUBE, min(units, _MOST_UNITS)
-    width, whole = team_of(scope, device, 1, 1, units).width, not length % run
+    # One unit's stores to a line of its own would fill too little of each sector.
+    members = max(-(-length // _SHORT_SHARE), min(-(-length // _GRAIN), 2))
+    width = narrowed(team_of(scope, device, 1, 1, units), members, device).width
+    whole = not length % run
     in_one = all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
     packed = in_one and not whole and 2 * run <= width <= length // run
     run = run if packed else run_length(x, device) if whole else 1
@@ -106,7 +111,8 @@ def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     ways += -ways % grain
     if (run * ways - _GRAIN) * working_type(x.dtype).itemsize > _SHARE:
         return None
-    return interned(Holding(team_of(scope, device, run, ways, units), ways - grain, packed))
+    team = narrowed(team_of(scope, device, run, ways, units), members, device)
+    return interned(Holding(team, ways - grain, packed))
 
 
 def _spare(x: Operand, team: Team, device: Device) -> int:
@@ -123,7 +129,10 @@ def _has_quick_exp(device: Device) -> bool:
 
 def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strategy:
     lines, length = math.prod(x.shape[:-1]), x.shape[-1]
-    if not device.is_simd and streamer.scope is not Scope.UNIT and holding([x, target], device):
+    together = streamer.scope is not Scope.UNIT or (
+        length > 1 and x.strides[-1] == 1 == target.strides[-1]
+    )
+    if not device.is_simd and together and holding([x, target], device):
         return Strategy.HELD
     return Strategy.PASSES if idles(streamer, lines, length, device) else Strategy.STREAMED
 

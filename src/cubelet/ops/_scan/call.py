@@ -14,7 +14,7 @@ from cubelet.ops._operands import Operand
 from cubelet.ops._planning import processors
 from cubelet.ops._reduction.folds import fold
 from cubelet.ops._reduction.reducers import Reducer, staged
-from cubelet.ops._scan import chained
+from cubelet.ops._scan import chained, short
 from cubelet.ops._scan.parts import scan_parts
 from cubelet.ops._teams import Scope, by_lines, run_length, team_of
 from cubelet.runtime.placement import place
@@ -38,9 +38,14 @@ def scan_into(
         return
     device = place([x.whole for x in (*targets, *sources)])
     views = by_lines([*sources, *targets], (axis,))
+    if short.suits(views, device):
+        short.scan_short(reducer, views[len(sources) :], views[: len(sources)], reverse, device)
+        return
     first, (*lines, length) = views[0], views[0].shape
     scope, run = _teams.best_scope(first, len(lines), device), run_length(first, device)
     team = team_of(scope, device, 2 if scope is Scope.UNIT else run, 2 if run > 4 else 4)
+    if scope is Scope.PLANE and length < team.step:
+        team = team_of(scope, device, run, 1)
     state_bytes = sum(dtype.itemsize for dtype in reducer.types)
     wanted = _teams.parts_wanted(team, math.prod(lines), state_bytes, device)
     steps = -(-length // team.step)

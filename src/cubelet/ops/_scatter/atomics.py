@@ -205,4 +205,8 @@ def in_shared_memory(problem: Problem) -> None:
 
 
 def atomic(problem: Problem) -> None:
-    _launch(_scatter_cached, problem.arranged(), problem.index.size, (1, _LONGEST_CACHED_SPAN))
+    problem, longest = problem.arranged(), _LONGEST_CACHED_SPAN
+    if _slabs(problem) > 1:
+        # The slabs that are under way at once should fit the cache, and sparse ones take more.
+        longest = min(longest, max(longest * problem.index.size // (2 * problem.out.size), 1))
+    _launch(_scatter_cached, problem, problem.index.size, (1, longest))

@@ -29,10 +29,12 @@ def choose(problem: Problem, deterministic: bool) -> Callable[[Problem], None]:
     # Otherwise a walk's neighbouring units read neighbouring elements.
     along_memory = neat.axis == neat.index.ndim - 1 and neat.length >= _SHORT_LINE
     each = neat.lines // processors(problem.device)
+    # Even the least of some floats depends on their order, if they are zeros or NaNs.
+    free = not (deterministic and problem.rule.dtype.is_float) and atomics.has_atomics(problem)
+    along_memory |= free and neat.axis == neat.index.ndim - 1 and neat.length > 1
     if can_walk and not along_memory and (each >= _LINES_TO_FILL or neat.length < _SHORT_LINE):
         return walk
-    # Even the least of some floats depends on their order, if they are zeros or NaNs.
-    if not (deterministic and problem.rule.dtype.is_float) and atomics.has_atomics(problem):
+    if free:
         return atomics.in_shared_memory if atomics.suits_shared_memory(neat) else atomics.atomic
     long = neat.length >= _LEAST_TURNS * problem.device.plane_dim > _LEAST_TURNS
     if along_memory and long and each >= 1 and turns.suits(neat):

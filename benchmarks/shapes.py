@@ -1,0 +1,87 @@
+"""The library at shapes far from the usual ones, to show where its speed holds and where not."""
+
+from collections.abc import Collection
+
+from benchmarks import library
+from benchmarks.library import Case, Shape
+
+NAME = "shapes"
+_CPU_MATRICES: list[Shape] = [
+    (1_000_003, 7),
+    (500_009, 24),
+    (30011, 300),
+    (64, 200_003),
+    (1000, 1000),
+]
+_GPU_MATRICES: list[Shape] = [
+    (16_000_003, 7),
+    (5_000_009, 24),
+    (300_011, 300),
+    (64, 2_000_003),
+    (5000, 5000),
+]
+_OF_MATRICES = [
+    *("sum-rows", "sum-columns", "argmax-rows", "argmax-columns", "softmax-f32", "softmax-bf16"),
+    *("layer-norm-f32", "cumsum-rows", "transpose"),
+]
+_LINES: list[Shape] = [
+    (3, 1 << 22, 1 << 19),
+    (256, 1 << 16, 1 << 12),
+    (1 << 21, 8, 100),
+    (1024, 16384, 50000),
+]
+_COLUMNS: list[Shape] = [(1 << 22, 3, 1 << 18), (1 << 20, 16, 1000), (4096, 4096, 1000)]
+_SHAPES: dict[str, dict[str, list[Shape]]] = {
+    "cpu": {
+        **dict.fromkeys(_OF_MATRICES, _CPU_MATRICES),
+        "top-k": [(1, 50257), (64, 5000), (20011, 100), (1, 4_000_037)],
+        "scatter": [(1 << 16, 1000), (1 << 18, 1 << 16), (1 << 22, 256), (1 << 20, 1 << 25)],
+        "scatter-whole-rows": [
+            (1 << 20, 3, 1 << 19),
+            (1 << 17, 40, 50000),
+            (4096, 768, 50257),
+            (4096, 4096, 4096),
+        ],
+        "scatter-rows": [
+            (1 << 20, 3, 1 << 18),
+            (1 << 18, 16, 1000),
+            (1 << 16, 64, 1 << 15),
+            (1000, 4096, 1000),
+        ],
+        "scatter-lines": [
+            (3, 1 << 20, 1 << 19),
+            (64, 1 << 16, 1 << 12),
+            (4096, 1024, 1024),
+            (1 << 18, 8, 100),
+        ],
+        "convolution": [
+            (4, 3, 224, 224, 64),
+            (4, 3, 224, 224),
+            (16, 16, 32, 32),
+            (8, 128, 28, 28),
+            (1, 512, 7, 7),
+        ],
+    },
+    "cuda": {
+        **dict.fromkeys(_OF_MATRICES, _GPU_MATRICES),
+        "top-k": [(1, 50257), (64, 5000), (200_011, 100), (1, 40_000_037)],
+        **{f"scatter-rows{mode}": _COLUMNS for mode in ("", "-atomic")},
+        **{f"scatter-lines{mode}": _LINES for mode in ("", "-atomic")},
+        "convolution": [
+            (64, 3, 224, 224, 64),
+            (16, 32, 224, 224),
+            (64, 64, 56, 56),
+            (64, 128, 28, 28),
+            (256, 512, 7, 7),
+        ],
+    },
+}
+
+
+def run(device: str, wanted: Collection[str], sizes: int | None, rounds: int) -> None:
+    if NAME in (wanted or [NAME]) and device in _SHAPES:
+        known = library.CASES["cuda"] | library.CASES[device]
+        cases: dict[str, Case] = {
+            name: (known[name][0], None, shapes) for name, shapes in _SHAPES[device].items()
+        }
+        library.run_cases(device, "the library at other shapes", cases, sizes, rounds)
