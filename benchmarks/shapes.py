@@ -20,10 +20,10 @@ _GPU_MATRICES: list[Shape] = [
     (64, 2_000_003),
     (5000, 5000),
 ]
-_OF_MATRICES = [
-    *("sum-rows", "sum-columns", "argmax-rows", "argmax-columns", "softmax-f32", "softmax-bf16"),
-    *("layer-norm-f32", "cumsum-rows", "transpose"),
-]
+_GPU_ROWS: list[Shape] = [*_GPU_MATRICES[:2], (4096, 32000), (4096, 50257), (64, 2_000_003)]
+_REDUCTIONS = ["sum-rows", "sum-columns", "argmax-rows", "argmax-columns"]
+_NORMS = ["softmax-f32", "softmax-bf16", "layer-norm-f32"]
+_OF_MATRICES = [*_REDUCTIONS, *_NORMS, "cumsum-rows", "transpose"]
 _LINES: list[Shape] = [
     (3, 1 << 22, 1 << 19),
     (256, 1 << 16, 1 << 12),
@@ -64,6 +64,7 @@ _SHAPES: dict[str, dict[str, list[Shape]]] = {
     },
     "cuda": {
         **dict.fromkeys(_OF_MATRICES, _GPU_MATRICES),
+        **dict.fromkeys(_NORMS, _GPU_ROWS),
         "top-k": [(1, 50257), (64, 5000), (200_011, 100), (1, 40_000_037)],
         **{f"scatter-rows{mode}": _COLUMNS for mode in ("", "-atomic")},
         **{f"scatter-lines{mode}": _LINES for mode in ("", "-atomic")},

@@ -92,6 +92,25 @@ def test_short_lines_share_a_plane_without_mixing(device, draw, name, length, dt
     compare_lines(draw, name, x)
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [
+        ("softmax", 50_257, "f4"),
+        ("log_softmax", 40_003, BF16),
+        ("layer_norm", 37_002, "f4"),
+        ("softmax", 30_001, "f4"),
+    ],
+)
+def test_lines_as_long_as_a_vocabulary_are_normalised_in_place(device, draw, name, length, dtype):
+    x, shape = draw.values((4, length), dtype), [length] if name == "layer_norm" else 1
+    if name == "softmax":
+        x[1, :20_000] = -np.inf
+    expected = getattr(functional, name)(as_torch(x), shape).numpy()
+    moved = cb.asarray(x, device=device)
+    getattr(ops, name)(moved, shape, out=moved)
+    assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
+
+
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])
 def test_each_team_streams_a_line(device, draw, scope, monkeypatch, name):
     monkeypatch.setattr(call, "choose", lambda *_: call.Strategy.STREAMED)

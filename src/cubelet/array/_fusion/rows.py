@@ -34,6 +34,8 @@ from cubelet.std.division import FastDivmod
 
 # On the CPU, this many values of each element can wait between passes in the cube's own memory.
 _MOST_KEPT = 2
+# A large cube on a long line keeps few lines under way, so later passes find more in the cache.
+_LONG_LINE, _LONG_WAYS, _LONG_UNITS = 1 << 14, 16, 1024
 
 
 def suits(node: Reduce, strided: bool) -> bool:
@@ -295,6 +297,8 @@ def launch(
         options = schedule, plan, flat
     else:
         team, spare = team_of(scope, device, 1, 4), device.max_shared_bytes // 8 // _MOST_KEPT
+        if scope is Scope.CUBE and length >= _LONG_LINE:
+            team = team_of(scope, device, 1, _LONG_WAYS, _LONG_UNITS)
         waits = device.is_simd and scope is Scope.PLANE and length <= spare
         schedule = _schedule(formula, varies, _MOST_KEPT * waits)
         run, tasks = team.launch(_stream_rows, lines, (schedule,))

@@ -16,6 +16,7 @@ from cubelet.ops import _teams
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import reshaped
 from cubelet.ops._normalisation.rows import Streamed, held
+from cubelet.ops._normalisation.swept import Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES, interned
@@ -24,19 +25,23 @@ from cubelet.runtime.placement import place
 
 # The most bytes of a line that a unit's registers take.
 _SHARE = 128
-_MOST_UNITS = 512
+# A larger cube has a processor to itself, so it is only for a line that needs its registers.
+_USUAL_UNITS, _MOST_UNITS = 512, 1024
 # With so few lines that most of a GPU idles, the time is that of one unit's share.
 _FEW_LINES, _SMALL_SHARE = 16, 32
 # A short line has as many members as leaves each at most this many elements.
 _SHORT_SHARE = 8
 # A unit's share grows by this many elements at a time, so that lengths share kernels.
 _GRAIN = 4
+# The elements that a unit takes in each step of a sweep.
+_SWEPT_SHARE = 16
 # Passes must bring this much more parallelism, on lines at least this long.
 _LEAST_PARTS, _LONG_LINE = 64, 1 << 16
 
 
 class Strategy(enum.Enum):
     HELD = enum.auto()
+    SWEPT = enum.auto()
     STREAMED = enum.auto()
     PASSES = enum.auto()
 
@@ -68,6 +73,24 @@ def _hold_lines(
     norm.of_row(row, weight, bias)
 
 
+def _sweep_lines(
+    norm: Dynamic,
+    x: Tensor,
+    out: Tensor,
+    weight: Dynamic,
+    bias: Dynamic,
+    tasks: Tasks,
+    length: int,
+    plan: Comptime[Holding],
+) -> None:
+    line, dtype = plan.team.task(tasks), working_type(x.dtype)
+    if plan.packed:
+        row = Swept(plan.team, out, length, dtype, x, line[0] * length)
+    else:
+        row = Swept(plan.team, out[line], length, dtype, x[line], 0)
+    norm.of_row(row, weight, bias)
+
+
 def _stream_lines(
     norm: Dynamic,
     x: Tensor,
@@ -85,6 +108,19 @@ def _stream_lines(
     norm.of_row(row, weight, bias)
 
 
+def _in_one_vector(tensors: Sequence[Operand]) -> bool:
+    return all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
+
+
+def _sweeping(tensors: Sequence[Operand], device: Device) -> Holding:
+    x = tensors[0]
+    length, run = x.shape[-1], full_run(x.dtype)
+    packed = _in_one_vector(tensors) and length % run > 0
+    run = 1 if length < 2 * run else run if packed else run_length(x, device)
+    team = team_of(Scope.CUBE, device, run, max(_SWEPT_SHARE // run, 1), _MOST_UNITS)
+    return interned(Holding(team, 0, packed))
+
+
 def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     """A team of a power of two, and the fewest ways with which its step covers a line.
 
@@ -98,13 +134,13 @@ def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     if units <= device.plane_dim:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:
-        scope, units = Scope.CUBE, min(units, _MOST_UNITS)
+        most = _USUAL_UNITS if nbytes <= _USUAL_UNITS * _SHARE else _MOST_UNITS
+        scope, units = Scope.CUBE, min(units, most)
     # One unit's stores to a line of its own would fill too little of each sector.
     members = max(-(-length // _SHORT_SHARE), min(-(-length // _GRAIN), 2))
     width = narrowed(team_of(scope, device, 1, 1, units), members, device).width
     whole = not length % run
-    in_one = all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
-    packed = in_one and not whole and 2 * run <= width <= length // run
+    packed = _in_one_vector(tensors) and not whole and 2 * run <= width <= length // run
     run = run if packed else run_length(x, device) if whole else 1
     ways = -(-(length // run) // width)
     grain = 1 if ways * run < _GRAIN else -(-_GRAIN // run)
@@ -134,7 +170,9 @@ def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strat
     )
     if not device.is_simd and together and holding([x, target], device):
         return Strategy.HELD
-    return Strategy.PASSES if idles(streamer, lines, length, device) else Strategy.STREAMED
+    if idles(streamer, lines, length, device):
+        return Strategy.PASSES
+    return Strategy.SWEPT if streamer.scope is Scope.CUBE else Strategy.STREAMED
 
 
 def idles(team: Team, lines: int, length: int, device: Device) -> bool:
@@ -163,11 +201,13 @@ def normalise(
             affine = [v and reshaped(v, (length,)).value for v in (weight, bias)]
             lines, kind = source.shape[:-1], (type(norm), x.dtype)
             fast = _has_quick_exp(device) and norm.tolerates_fast_math(target.dtype)
-            if strategy is Strategy.HELD:
-                plan = holding([source, result], device)
+            if strategy is not Strategy.STREAMED:
+                held = strategy is Strategy.HELD
+                plan = (holding if held else _sweeping)([source, result], device)
+                function = _hold_lines if held else _sweep_lines
                 assert plan is not None
                 pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]
-                launch, tasks = plan.team.launch(_hold_lines, lines, (*kind, plan), fast)
+                launch, tasks = plan.team.launch(function, lines, (*kind, plan), fast)
                 launch(norm, *pair, *affine, tasks, length, plan)
             else:
                 launch, tasks = team.launch(_stream_lines, lines, kind, fast)

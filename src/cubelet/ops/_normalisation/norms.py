@@ -15,6 +15,7 @@ from cubelet.lang.values.casts import cast
 from cubelet.ops._axes import Shape
 from cubelet.ops._map import map_into
 from cubelet.ops._normalisation.rows import Row
+from cubelet.ops._normalisation.swept import Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.call import reduce_into
@@ -81,6 +82,12 @@ class Softmax:
 
     @func
     def of_row(self, row: Row, weight: None, bias: None) -> None:
+        if isinstance(row, Swept):
+            # Each pass is a trip to memory, so one finds both statistics.
+            both = _Partition((row.dtype,) * 2, self.logarithm)
+            found = both.finish(row.team.join(row.share(both, [lambda v: v]), both.combine))
+            row.store(lambda v, j: (_log_share if self.logarithm else _share)(v, *found))
+            return
         # This maximum may lose a NaN, which the sum then finds.
         top = row.reduce(lambda v: v, lambda a, b: where(a > b, a, b), -math.inf)
         if self.logarithm:

@@ -26,6 +26,12 @@ def _pairwise(function: Function) -> Function:
     return lambda a, b: tuple(function(x, y) for x, y in zip(a, b, strict=True))
 
 
+@func
+def folding(dtype: DType, count: int, function: Function, identity: Dynamic) -> Fold:
+    """One function for each of several values."""
+    return Fold((dtype,) * count, _pairwise(function), (identity,) * count, True)
+
+
 @dataclass(frozen=True)
 class Row:
     """Its values are of `dtype`, and its results go to `target`."""
@@ -144,8 +150,9 @@ class Streamed(Row):
             value = self.read(j)
             return tuple(term(value) for term in of), j
 
-        reducer = Fold((self.dtype,) * len(of), _pairwise(function), (identity,) * len(of), True)
-        return fold(reducer, self.team, item, 0, self.length)
+        return fold(
+            folding(self.dtype, len(of), function, identity), self.team, item, 0, self.length
+        )
 
     @func
     def summed(self, function: Function) -> tuple[Row, Dynamic]:
