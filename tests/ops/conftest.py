@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from cubelet.ops import _replaying, _teams
+from cubelet.ops import _replaying, _staffing, _teams
 from draws import Draw
 
 
@@ -22,15 +22,15 @@ def draw(request):
 @pytest.fixture(params=_teams.Scope, ids=lambda scope: scope.name.lower())
 def scope(request, monkeypatch):
     """Lines go to each kind of team in turn."""
-    monkeypatch.setattr(_teams, "best_scope", lambda *_: request.param)
+    monkeypatch.setattr(_staffing, "best_scope", lambda *_: request.param)
     return request.param
 
 
 @pytest.fixture(params=[1, 40], ids=["whole", "parts"])
 def parts(request, monkeypatch):
     """Long lines stay whole, and then are cut."""
-    monkeypatch.setattr(_teams, "parts_wanted", lambda *_: request.param)
-    monkeypatch.setattr(_teams, "least_steps", lambda *_: 4)
+    monkeypatch.setattr(_staffing, "parts_wanted", lambda *_: request.param)
+    monkeypatch.setattr(_staffing, "least_steps", lambda *_: 4)
 
 
 @pytest.fixture(autouse=True)

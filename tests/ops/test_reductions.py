@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from draws import BF16, FLOATS, INTEGERS, assert_close, examples, is_float
 
 NAMES = ["sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all"]
@@ -79,7 +79,7 @@ def test_many_columns_and_very_long_lines(device, draw, name, shape, axis):
 
 @pytest.mark.parametrize("name", ["sum", "argmax", "var"])
 def test_units_share_each_of_many_columns(device, draw, parts, monkeypatch, name):
-    monkeypatch.setattr(_teams, "_MANY_COLUMNS", 100)
+    monkeypatch.setattr(_staffing, "_MANY_COLUMNS", 100)
     compare(draw, name, values(draw, name, (2, 601, 141), "f4"), axis=1)
 
 
@@ -102,7 +102,7 @@ def add_each(a, b):
 
 @pytest.mark.meant_for("vulkan", "webgpu")
 def test_a_large_state_of_many_columns_fits_shared_memory(device, monkeypatch):
-    monkeypatch.setattr(_teams, "_MANY_COLUMNS", 10)
+    monkeypatch.setattr(_staffing, "_MANY_COLUMNS", 10)
     xs = tuple(np.full((256, 16), k, "f4") for k in range(17))
     found = ops.reduce(add_each, xs, (0,) * 17, axis=0)
     assert_array_equal(found, [x.sum(0) for x in xs])

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _arenas, _copies, _operands, _output, _replaying, _tapes, _teams
+from cubelet.ops import _arenas, _copies, _operands, _output, _replaying, _staffing, _tapes
 from cubelet.runtime.tuning.regions import leaves
 
 CALLS = {
@@ -160,7 +160,7 @@ def test_scratch_tensors_that_are_in_use_together_are_apart(draw):
 def test_a_repeat_is_not_planned_and_keeps_no_tensor(replays, monkeypatch):
     x = np.ones((3, 5), "f4")
     held = [weakref.ref(x), *(weakref.ref(ops.sum(x, axis=1)) for _ in range(2))]
-    monkeypatch.setattr(_teams, "best_scope", None)
+    monkeypatch.setattr(_staffing, "best_scope", None)
     assert ops.sum(x + 1, axis=1).tolist() == [10] * 3
     del x
     gc.collect()

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from cubelet.ops._scan import board, chained
 from draws import FLOATS, INTEGERS, as_torch, assert_close, examples, is_float
 
@@ -98,7 +98,7 @@ def chains(device):
 def boards(monkeypatch):
     """Chains short lines, in tiles so small that the tree has levels. Holds the boards made."""
     made, fill = [], chained.fill
-    monkeypatch.setattr(_teams, "least_steps", lambda *_: 1)
+    monkeypatch.setattr(_staffing, "least_steps", lambda *_: 1)
     monkeypatch.setattr(chained, "_LEAST_BYTES", 0)
     monkeypatch.setattr(chained, "_HELD_WORDS", 8)
     monkeypatch.setattr(chained, "fill", lambda x, value: made.append(x) or fill(x, value))

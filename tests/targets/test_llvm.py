@@ -72,6 +72,15 @@ def test_a_wide_total_does_not_make_a_short_loop_look_for_ctrl_c():
     assert looks == [1, 1]
 
 
+def test_a_short_loop_with_a_wide_counter_looks_for_ctrl_c():
+    @cb.kernel
+    def spin(x, turns):
+        for _ in range(turns):
+            x[0] += 1
+
+    assert code(spin[1, 1], X[0], 1 << 40).count("load atomic") == 2
+
+
 def test_a_walk_down_the_rows_prefetches_the_next():
     @cb.kernel
     def columns(x):

@@ -21,7 +21,7 @@ from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.storage import shared
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, divisors, merged, unravel
 from cubelet.ops._normalisation.call import Holding, holding, idles
 from cubelet.ops._normalisation.rows import shared_out
@@ -29,7 +29,8 @@ from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item
-from cubelet.ops._teams import Scope, State, Tasks, Team, by_lines, choose, team_of, tree
+from cubelet.ops._staffing import by_lines, team_of
+from cubelet.ops._teams import Scope, State, Tasks, Team, choose, tree
 from cubelet.std.division import FastDivmod
 
 # On the CPU, this many values of each element can wait between passes in the cube's own memory.
@@ -284,7 +285,7 @@ def launch(
         for x, step, varying in zip(tensors, steps, varies, strict=True)
     ]
     first, length = tensors[lead], math.prod(sizes)
-    scope = _teams.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
+    scope = _staffing.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
     along = [first] + [x for x, varying in zip(tensors, varies, strict=True) if varying]
     options: tuple[object, ...]
     if plan := len(sizes) == 1 and scope is not Scope.UNIT and _holding(along, device):

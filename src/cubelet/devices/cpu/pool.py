@@ -36,6 +36,7 @@ class _Pool(ctypes.Structure):
         ("workers", ctypes.POINTER(_Worker)),
         ("spins", c_int64),
         ("functions", c_void_p * 4),
+        # As many as pool.ll declares.
         ("homes", c_int64 * 16 * 32),
     )
 

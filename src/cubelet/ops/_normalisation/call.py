@@ -12,7 +12,7 @@ from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.lang.values.storage import shared
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import reshaped
 from cubelet.ops._normalisation.rows import Streamed, held
@@ -20,7 +20,8 @@ from cubelet.ops._normalisation.swept import Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES, interned
-from cubelet.ops._teams import Scope, Tasks, Team, by_lines, full_run, narrowed, run_length, team_of
+from cubelet.ops._staffing import by_lines, full_run, narrowed, run_length, team_of
+from cubelet.ops._teams import Scope, Tasks, Team
 from cubelet.runtime.placement import place
 
 # The most bytes of a line that a unit's registers take.
@@ -177,7 +178,7 @@ def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strat
 
 def idles(team: Team, lines: int, length: int, device: Device) -> bool:
     """Whether a team for each line would leave most of the device idle for long."""
-    few = _teams.parts_wanted(team, lines, 1, device) >= _LEAST_PARTS
+    few = _staffing.parts_wanted(team, lines, 1, device) >= _LEAST_PARTS
     return few and length * device.plane_dim >= _LONG_LINE * min(team.width, device.plane_dim)
 
 
@@ -196,7 +197,7 @@ def normalise(
     shape = (*x.shape[: axes[0]], length, *x.shape[axes[-1] + 1 :])
     if (source := x.view(shape)) and (result := target.view(shape)):
         source, result = by_lines([source, result], axes[:1])
-        team = team_of(_teams.best_scope(source, source.ndim - 1, device), device, 1, 4)
+        team = team_of(_staffing.best_scope(source, source.ndim - 1, device), device, 1, 4)
         if (strategy := choose(source, result, team, device)) is not Strategy.PASSES:
             affine = [v and reshaped(v, (length,)).value for v in (weight, bias)]
             lines, kind = source.shape[:-1], (type(norm), x.dtype)

@@ -14,7 +14,7 @@ from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
 from cubelet.ops._axes import Shape
 from cubelet.ops._map import map_into
-from cubelet.ops._normalisation.rows import Row
+from cubelet.ops._normalisation.rows import Near, Row
 from cubelet.ops._normalisation.swept import Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
@@ -81,7 +81,7 @@ class Softmax:
         return dtype.itemsize <= 2 and not self.logarithm
 
     @func
-    def of_row(self, row: Row, weight: None, bias: None) -> None:
+    def of_row(self, row: Near | Swept, weight: None, bias: None) -> None:
         if isinstance(row, Swept):
             # Each pass is a trip to memory, so one finds both statistics.
             both = _Partition((row.dtype,) * 2, self.logarithm)

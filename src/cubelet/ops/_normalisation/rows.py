@@ -45,10 +45,6 @@ class Row:
         """This member's share of a reduction for each function in `of`."""
         raise NotImplementedError
 
-    def summed(self, function: Function) -> tuple[Row, Dynamic]:
-        """The row of `function(value)`, and its sum."""
-        raise NotImplementedError
-
     def store(self, function: Function) -> None:
         """Writes `function(value, position)`."""
         raise NotImplementedError
@@ -66,7 +62,16 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Held(Row):
+class Near(Row):
+    """A row in registers or in the cache, so that a further pass costs little."""
+
+    def summed(self, function: Function) -> tuple[Row, Dynamic]:
+        """The row of `function(value)`, and its sum."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Held(Near):
     """The line starts at `origin` in the target. A run that `exists` starts at its `first`."""
 
     origin: Dynamic
@@ -115,6 +120,14 @@ def held(
 
 
 @func
+def in_runs(team: Team, origin: Dynamic, length: Dynamic) -> tuple[Dynamic, Dynamic, Dynamic]:
+    """Where a window's aligned runs start and stop, and this member's place outside them."""
+    start = (origin + team.run - 1) // team.run * team.run
+    stop = (origin + length) // team.run * team.run
+    return start, stop, origin + team.member + where(origin + team.member < start, 0, stop - start)
+
+
+@func
 def shared_out(
     team: Team, sure: int, target: Dynamic, whole: Dynamic, dtype: DType, window: Dynamic = None
 ) -> Held:
@@ -124,20 +137,19 @@ def shared_out(
     length, so that they are still wide accesses, and the few elements outside them go one each.
     """
     origin, length = (0, whole) if window is None else window
-    start = (origin + team.run - 1) // team.run * team.run
-    stop = length if window is None else (origin + length) // team.run * team.run
+    start, stop, edge = (0, length, None) if window is None else in_runs(team, origin, length)
     firsts = team.runs(start)
     exists = [way < sure or first < stop for way, first in enumerate(firsts)]
     runs = [(0,) * team.run] * team.ways
     if window is not None:
-        firsts.append(origin + team.member + where(origin + team.member < start, 0, stop - start))
+        firsts.append(edge)
         exists.append(firsts[-1] < origin + length)
         runs.append((0,))
     return Held(team, target, length, dtype, origin, tuple(firsts), tuple(exists), tuple(runs))
 
 
 @dataclass(frozen=True)
-class Streamed(Row):
+class Streamed(Near):
     """A run is one element, so that each element is one member's in every pass."""
 
     read: Function

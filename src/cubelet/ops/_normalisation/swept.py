@@ -9,9 +9,8 @@ from cubelet.lang.annotations import Tensor
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
-from cubelet.ops._normalisation.rows import Function, Row, folding
+from cubelet.ops._normalisation.rows import Function, Row, folding, in_runs
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item, Reducer
 from cubelet.ops._teams import State
@@ -31,10 +30,7 @@ class Swept(Row):
     @func
     def _stretches(self) -> tuple[Dynamic, ...]:
         """The runs' start, the whole steps' end, the runs' end, and this member's edge."""
-        run, step, own = self.team.run, self.team.step, self.origin + self.team.member
-        start = (self.origin + run - 1) // run * run
-        stop = (self.origin + self.length) // run * run
-        edge = own + where(own < start, 0, stop - start)
+        (start, stop, edge), step = in_runs(self.team, self.origin, self.length), self.team.step
         return start, start + (stop - start) // step * step, stop, edge
 
     @func

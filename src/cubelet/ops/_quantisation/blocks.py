@@ -27,7 +27,8 @@ from cubelet.ops._quantisation.formats import Format, in_words, magnitude
 from cubelet.ops._quantisation.record import Layout
 from cubelet.ops._reduction.call import reduce_into
 from cubelet.ops._reduction.reducers import Reducer
-from cubelet.ops._teams import State, by_lines
+from cubelet.ops._staffing import by_lines
+from cubelet.ops._teams import State
 from cubelet.std.division import FastDivmod
 
 _CUBE_UNITS = 256

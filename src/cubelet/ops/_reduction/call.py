@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 
 from cubelet.devices.device import Device
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, by_stride, divisors, merged
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.kernel import Cuts, reduce_parts
 from cubelet.ops._reduction.reducers import Extreme, Reducer, staged
-from cubelet.ops._teams import Team, by_lines
+from cubelet.ops._staffing import by_lines
+from cubelet.ops._teams import Team
 from cubelet.runtime.placement import place
 
 # Rows shorter than this would leave lanes idle.
@@ -38,7 +39,7 @@ def reduce_into(
     lined = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
     targets, beside = lined[: len(targets)], lined[len(targets) :]
     state_bytes = sum(dtype.itemsize for dtype in reducer.types)
-    team = _teams.reducing_team(sources[0], kept, state_bytes, device)
+    team = _staffing.reducing_team(sources[0], kept, state_bytes, device)
     first, lines = sources[0], sources[0].shape[:kept]
     parts, cuts = _cut(first.shape, kept, team, state_bytes, device)
     stage, states = reducer, targets
@@ -73,8 +74,8 @@ def _by_rows(sources: Sequence[Operand], kept: int, *, ordered: bool) -> list[Op
 
 def _cut(shape: Shape, kept: int, team: Team, state_bytes: int, device: Device) -> tuple[int, Cuts]:
     row_count, steps = math.prod(shape[kept:-1]), max(1, -(-shape[-1] // team.step))
-    wanted = _teams.parts_wanted(team, math.prod(shape[:kept]), state_bytes, device)
-    least = _teams.least_steps(team, device)
+    wanted = _staffing.parts_wanted(team, math.prod(shape[:kept]), state_bytes, device)
+    least = _staffing.least_steps(team, device)
     rows = min(row_count, max(-(-row_count // wanted), -(-least // steps)))
     bands = -(-row_count // rows)
     span = min(steps, max(-(-steps // (wanted // bands)), least))

@@ -9,14 +9,15 @@ import math
 import operator
 from collections.abc import Sequence
 
-from cubelet.ops import _teams
+from cubelet.ops import _staffing
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import processors
 from cubelet.ops._reduction.folds import fold
 from cubelet.ops._reduction.reducers import Reducer, staged
 from cubelet.ops._scan import chained, short
 from cubelet.ops._scan.parts import scan_parts
-from cubelet.ops._teams import Scope, by_lines, run_length, team_of
+from cubelet.ops._staffing import by_lines, run_length, team_of
+from cubelet.ops._teams import Scope
 from cubelet.runtime.placement import place
 
 # Parts read the source twice, so they must bring at least this much more parallelism.
@@ -42,14 +43,14 @@ def scan_into(
         short.scan_short(reducer, views[len(sources) :], views[: len(sources)], reverse, device)
         return
     first, (*lines, length) = views[0], views[0].shape
-    scope, run = _teams.best_scope(first, len(lines), device), run_length(first, device)
+    scope, run = _staffing.best_scope(first, len(lines), device), run_length(first, device)
     team = team_of(scope, device, 2 if scope is Scope.UNIT else run, 2 if run > 4 else 4)
     if scope is Scope.PLANE and length < team.step:
         team = team_of(scope, device, run, 1)
     state_bytes = sum(dtype.itemsize for dtype in reducer.types)
-    wanted = _teams.parts_wanted(team, math.prod(lines), state_bytes, device)
+    wanted = _staffing.parts_wanted(team, math.prod(lines), state_bytes, device)
     steps = -(-length // team.step)
-    span = max(-(-steps // wanted), _teams.least_steps(team, device))
+    span = max(-(-steps // wanted), _staffing.least_steps(team, device))
     span = span if -(-steps // span) >= _LEAST_PARTS else steps
     parts, values = -(-steps // span), tuple(x.value for x in views)
     idle = scope is Scope.CUBE and math.prod(lines) <= processors(device)

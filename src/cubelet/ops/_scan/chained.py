@@ -22,17 +22,8 @@ from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.reducers import Reducer
 from cubelet.ops._scan.board import MARKS_PER_WORD, Board, Plan, words_in
 from cubelet.ops._scan.steps import Line, places_of, scan_step
-from cubelet.ops._teams import (
-    SCRATCH_BYTES,
-    Scope,
-    State,
-    Tasks,
-    Team,
-    of_each_plane,
-    run_length,
-    team_of,
-    tree,
-)
+from cubelet.ops._staffing import SCRATCH_BYTES, run_length, team_of
+from cubelet.ops._teams import Scope, State, Tasks, Team, of_each_plane, tree
 
 # A smaller input is read the second time from the cache.
 _LEAST_BYTES = 1 << 26

@@ -15,7 +15,8 @@ from cubelet.lang.values.positions import CUBE_POS, PLANE_COUNT, PLANE_POS, UNIT
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.reducers import Reducer
-from cubelet.ops._teams import Scope, State, choose, team_of
+from cubelet.ops._staffing import team_of
+from cubelet.ops._teams import Scope, State, choose
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 

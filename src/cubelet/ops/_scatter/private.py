@@ -39,6 +39,7 @@ _APART_BYTES = 128
 _RUN_BYTES, _RUNS_EACH = 1 << 16, 8
 # Each owner reads the whole index, so for single terms more than this many gain nothing.
 _MOST_OWNERS = 8
+# How far ahead a loop asks the cache for single terms, and for rows.
 _TERMS_AHEAD, _ROW_BYTES_AHEAD = 512, 4096
 
 
@@ -115,39 +116,51 @@ def _flattened(index: Operand, src: Operand) -> list[Operand]:
     ]
 
 
+def _blocks(problem: Problem) -> int:
+    """Of columns. The last axis is not cut if it is the indexed one."""
+    columns = problem.src.shape[-1] if problem.axis < problem.src.ndim - 1 else 1
+    return -(-columns // _ROW_BLOCK) if problem.has_rows else max(columns // _COLUMN_BLOCK, 1)
+
+
+def _group(problem: Problem, index: Operand, blocks: int) -> int:
+    """The indices in as many slabs as are worth a loop. The leading axes number the slabs."""
+    slabs = math.prod(index.shape[: problem.axis])
+    together = min(-(-_LEAST_TERMS * slabs * blocks // problem.src.size), slabs)
+    return together * (index.size // slabs)
+
+
+def _ahead(index: Operand, block: int) -> Shape:
+    """Along the last axis, unless a block has only some of that."""
+    if block < index.shape[-1]:
+        return *[0] * (index.ndim - 2), -(-_TERMS_AHEAD // block), 0
+    return *[0] * (index.ndim - 1), _TERMS_AHEAD
+
+
 def privatised(problem: Problem) -> None:
     problem = problem.arranged()
     out, src, rule, rows = problem.out, problem.src, problem.rule, problem.has_rows
     index = problem.index.select(-1, 0) if rows else problem.index
     lowest, highest = stretch(out.shape, out.strides)
     span, lanes = highest + 1, problem.device.plane_dim
-    places = _places(problem, -lowest, index.shape)
-
-    columns = src.shape[-1] if problem.axis < src.ndim - 1 else 1
-    blocks = -(-columns // _ROW_BLOCK) if rows else max(columns // _COLUMN_BLOCK, 1)
-    slabs = math.prod(index.shape[: problem.axis])
-    slabs_each = -(-_LEAST_TERMS * slabs * blocks // src.size)
-    groups, group = -(-slabs // slabs_each), min(slabs_each, slabs) * (index.size // slabs)
+    places, blocks = _places(problem, -lowest, index.shape), _blocks(problem)
+    group = _group(problem, index, blocks)
+    groups = -(-index.size // group)
     parts = _parts(problem, span, groups * blocks)
     owners = _owners(problem, parts * groups * blocks)
     if rows or blocks == 1:
         index, src = _flattened(index, src)
     block = -(-src.shape[-1] // (blocks * lanes)) * lanes
-    ahead = [*[0] * (index.ndim - 1), _TERMS_AHEAD]
-    if blocks > 1 and not rows:
-        ahead[-2:] = -(-_TERMS_AHEAD // block), 0
     grid = parts, groups, -(-src.shape[-1] // block), owners.count
     share = Share(
-        divisors(grid),
-        -(-group // parts),
-        group,
-        block,
-        divisors(index.shape[:-1]),
-        FastDivmod(index.shape[-1]),
-        tuple(ahead),
-        -(-_ROW_BYTES_AHEAD // max(min(block, columns) * src.dtype.itemsize, 64)),
+        cubes=divisors(grid),
+        part=-(-group // parts),
+        group=group,
+        block=block,
+        lines=divisors(index.shape[:-1]),
+        length=FastDivmod(index.shape[-1]),
+        ahead=_ahead(index, index.shape[-1] if rows else block),
+        rows_ahead=-(-_ROW_BYTES_AHEAD // max(block * src.dtype.itemsize, 64)),
     )
-
     copies = None
     if parts > 1:
         copies = fill(

@@ -21,6 +21,7 @@ def may_run_long(loop: Op) -> bool:
     """
     (body,) = loop.regions
     kinds = [op.kind for op in body.walk()]
+    # A lowered `for` has its counter first.
     wide = any(counter.type.bits == 64 for counter in body.arguments[:1])
     over_memory = ops.LOAD in kinds or ops.STORE in kinds
     short = ops.LOOP not in kinds and len(kinds) < _LONG_BODY
