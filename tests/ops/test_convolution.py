@@ -213,6 +213,11 @@ def test_the_copy_engine_gathers_patches(draw, monkeypatch, layer):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("layer", ENGINE_LAYERS)
+def test_a_card_convolves_the_same_layers(cuda, draw, layer):
+    check_forward(draw, Case(*ENGINE_LAYERS[layer], BF16, channels_last))
+
+
 @pytest.mark.full
 def test_the_copy_engine_takes_each_phase_of_a_transpose(draw, monkeypatch):
     calls = calls_of(monkeypatch, specialised, "forward")
