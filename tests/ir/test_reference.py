@@ -16,13 +16,14 @@ def evaluate(kind, type, *operands, attribute=None, active=ACTIVE):
     return kind.reference(Evaluation(type, attribute, active), *operands)
 
 
-def test_only_operations_that_need_a_whole_launch_lack_a_reference():
+def test_only_operations_that_need_a_whole_launch_or_have_no_result_lack_a_reference():
     lacking = {
         kind.name
         for kind in vars(ops).values()
         if isinstance(kind, Operation) and not kind.reference
     }
-    assert lacking == {"position", "barrier", "fault", "words", "lead", "if", "for", "loop"}
+    of_a_launch = {"position", "barrier", "fault", "words", "lead", "if", "for", "loop"}
+    assert lacking == of_a_launch | {"prefetch"}
 
 
 @pytest.mark.parametrize(
