@@ -146,9 +146,11 @@ def tiled_copy(target: Operand, source: Operand) -> bool:
     if not sizes or not reads[-1] or not target.size:
         return False
     inner = by_stride(range(len(sizes)), reads)[-1]
+    if inner == len(sizes) - 1:
+        return False
     device, (short, long) = place([target.whole, source.whole]), sorted((sizes[inner], sizes[-1]))
     strips = not device.is_simd and short < _WIDEST_STRIP and short * long >= _LEAST_STRIP
-    if inner == len(sizes) - 1 or (short < _LEAST_SIDE and not strips):
+    if short < _LEAST_SIDE and not strips:
         return False
     target, source = (
         x.strided(sizes, each).move(inner, -2) for x, each in ((target, writes), (source, reads))

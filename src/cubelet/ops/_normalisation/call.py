@@ -15,7 +15,7 @@ from cubelet.lang.values.storage import shared
 from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import reshaped
-from cubelet.ops._normalisation.rows import Streamed, held
+from cubelet.ops._normalisation.rows import Row, Streamed, held
 from cubelet.ops._normalisation.swept import Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
@@ -49,14 +49,18 @@ class Strategy(enum.Enum):
 
 @dataclass(frozen=True)
 class Holding:
-    """Each member has `sure` runs at least. `packed` lines are windows on one vector."""
+    """Each member has `sure` runs at least, unless the line is `swept` in several steps.
+
+    `packed` lines are windows on one vector.
+    """
 
     team: Team
     sure: int
     packed: bool
+    swept: bool = False
 
 
-def _hold_lines(
+def _lines_in_runs(
     norm: Dynamic,
     x: Tensor,
     out: Tensor,
@@ -67,28 +71,12 @@ def _hold_lines(
     plan: Comptime[Holding],
 ) -> None:
     line, dtype = plan.team.task(tasks), working_type(x.dtype)
-    if plan.packed:
-        row = held(plan.team, plan.sure, x, out, dtype, (line[0] * length, length))
+    source, target, origin = (x, out, line[0] * length) if plan.packed else (x[line], out[line], 0)
+    if plan.swept:
+        row: Row = Swept(plan.team, target, length, dtype, source, origin)
     else:
-        row = held(plan.team, plan.sure, x[line], out[line], dtype)
-    norm.of_row(row, weight, bias)
-
-
-def _sweep_lines(
-    norm: Dynamic,
-    x: Tensor,
-    out: Tensor,
-    weight: Dynamic,
-    bias: Dynamic,
-    tasks: Tasks,
-    length: int,
-    plan: Comptime[Holding],
-) -> None:
-    line, dtype = plan.team.task(tasks), working_type(x.dtype)
-    if plan.packed:
-        row = Swept(plan.team, out, length, dtype, x, line[0] * length)
-    else:
-        row = Swept(plan.team, out[line], length, dtype, x[line], 0)
+        window = (origin, length) if plan.packed else None
+        row = held(plan.team, plan.sure, source, target, dtype, window)
     norm.of_row(row, weight, bias)
 
 
@@ -119,7 +107,7 @@ def _sweeping(tensors: Sequence[Operand], device: Device) -> Holding:
     packed = _in_one_vector(tensors) and length % run > 0
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
     team = team_of(Scope.CUBE, device, run, max(_SWEPT_SHARE // run, 1), _MOST_UNITS)
-    return interned(Holding(team, 0, packed))
+    return interned(Holding(team, 0, packed, swept=True))
 
 
 def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
@@ -203,12 +191,11 @@ def normalise(
             lines, kind = source.shape[:-1], (type(norm), x.dtype)
             fast = _has_quick_exp(device) and norm.tolerates_fast_math(target.dtype)
             if strategy is not Strategy.STREAMED:
-                held = strategy is Strategy.HELD
-                plan = (holding if held else _sweeping)([source, result], device)
-                function = _hold_lines if held else _sweep_lines
+                planner = holding if strategy is Strategy.HELD else _sweeping
+                plan = planner([source, result], device)
                 assert plan is not None
                 pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]
-                launch, tasks = plan.team.launch(function, lines, (*kind, plan), fast)
+                launch, tasks = plan.team.launch(_lines_in_runs, lines, (*kind, plan), fast)
                 launch(norm, *pair, *affine, tasks, length, plan)
             else:
                 launch, tasks = team.launch(_stream_lines, lines, kind, fast)
