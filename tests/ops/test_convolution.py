@@ -184,6 +184,21 @@ def test_the_largest_gathered_tile(draw, monkeypatch, dtype):
         check_forward(draw, Case((1, 8, 12, 12), (136, 8, 2, 2), PADDED, dtype, channels_last))
 
 
+BLOCKED_LAYERS = {
+    "more taps than a word has bits": ((2, 2, 11, 12), (3, 2, 7, 9), {"padding": (8, 4)}),
+    "a tap in two blocks": ((1, 100, 4, 5), (20, 100, 3, 3), {"padding": 2, "dilation": (1, 2)}),
+    "several tiles of rows": ((3, 3, 20, 21), (40, 3, 3, 3), PADDED),
+    "an empty part": ((1, 520, 2, 2), (8, 520, 2, 2), PADDED),
+}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("layer", BLOCKED_LAYERS)
+def test_strips_skip_the_padding(device, draw, use, layer):
+    use("blocked")
+    check_forward(draw, Case(*BLOCKED_LAYERS[layer], "f4", channels_last))
+
+
 ENGINE_LAYERS = {
     "along lines": ((1, 72, 3, 70), (72, 72, 2, 3), {"padding": (0, 2), "dilation": (1, 2)}),
     "along the batch": ((64, 64, 3, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),

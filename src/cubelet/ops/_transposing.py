@@ -101,7 +101,7 @@ def _copy_strips(target: Operand, source: Operand, device: Device) -> None:
 
 
 @func
-def _turned(lines: list[Dynamic]) -> list[Dynamic]:
+def turned(lines: list[Dynamic]) -> list[Dynamic]:
     """Lane i of value j becomes lane j of value i, by swapping ever larger blocks."""
     for level in unroll(range(PLANE_DIM.bit_length() - 1)):
         bit = 1 << level
@@ -124,7 +124,7 @@ def _through_registers(
         lines = [
             source[*batch, i, left + k] if inside(i, left + k) else corner for k in range(PLANE_DIM)
         ]
-        for k, line in unroll(enumerate(_turned([converted(v, target.dtype) for v in lines]))):
+        for k, line in unroll(enumerate(turned([converted(v, target.dtype) for v in lines]))):
             if inside(top + k, j):
                 target[*batch, top + k, j] = line
 

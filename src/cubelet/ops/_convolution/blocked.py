@@ -1,190 +1,226 @@
 """The implicit product for SIMD planes, in cubes of one plane.
 
 A cube gathers a block of `b` into the cache. Each strip of rows then multiplies it in registers,
-reading `a` where it is, a run of neighbours at a time.
+reading `a` where it is, at offsets from a table.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cubelet import tile
-from cubelet.lang.annotations import Comptime
-from cubelet.lang.dtypes import DType
-from cubelet.lang.evaluator.loops import unroll
+from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import DType, index, u32
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
-from cubelet.lang.values.planes import plane_all, plane_broadcast
+from cubelet.lang.values.hints import prefetch
+from cubelet.lang.values.planes import sync_plane
 from cubelet.lang.values.positions import CUBE_POS, PLANE_DIM, UNIT_POS_PLANE
-from cubelet.ops._convolution import implicit
-from cubelet.ops._convolution.correlation import Correlation
+from cubelet.lang.values.storage import shared
+from cubelet.ops._batches import ceil_div
+from cubelet.ops._convolution import blocks, implicit
+from cubelet.ops._convolution.blocks import Places
+from cubelet.ops._convolution.correlation import Correlation, is_channels_last
 from cubelet.ops._convolution.implicit import Product, Statement, Task
-from cubelet.ops._convolution.views import Place, Side, View
+from cubelet.ops._convolution.views import View
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import interned, processors
 from cubelet.runtime.shapes import Planes
-from cubelet.std.division import FastDivmod
+from cubelet.std.bits import trailing_zeros
 from cubelet.std.matrices.tiles import shared_tile
 
-# This many rows of sums take three quarters of the registers.
-_STRIP = 6
-_MOST_STRIPS = 64
+# A multiple of every strip, and of the lanes.
+_MOST_ROWS = 384
+# Each row of a strip has an address in a register.
+_STRIPS = 12, 8, 6
 _DEPTH = 256
-# Steps of the depth that share their addresses.
-_UNROLLED = 4
-# Runs shorter than this are worth joining, where no padding lies between them.
-_SHORT_RUN = 32
+# A word has a bit for each run of a block, of which the first and the last may be partial.
+_MOST_RUNS = 30
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """With `packed`, a run of `a` has a step of 1."""
+    """With `turns`, memory runs along the depth of `b`."""
 
+    strip: int
     columns: int
     sums: DType
-    packed: bool
+    turns: bool
 
 
 @func
-def _lanes(columns: int) -> list[Dynamic]:
-    """A lane's columns in a tile."""
-    return [first + UNIT_POS_PLANE for first in range(0, columns, PLANE_DIM)]
+def _by_row(wanted: list[Dynamic], new: Dynamic, old: Dynamic) -> Dynamic:
+    return new.map(lambda i, _, a, b: where(wanted[i], a, b), old)
+
+
+class _Block(NamedTuple):
+    """So many lines of `b`, and the columns of `a` that they meet.
+
+    A run of those is at one position in the image, and the first began `phase` columns earlier.
+    """
+
+    lines: tile.Shared
+    length: Dynamic
+    columns: Places
+    run: Dynamic
+    phase: Dynamic
+
+    @func
+    def multiply(
+        self, a: View, starts: list[Dynamic], first: Dynamic, end: Dynamic, sums: Dynamic
+    ) -> Dynamic:
+        for k in range(first, end):
+            offset = self.columns.at(k).offset
+            left = tile.Registers(tuple((a.memory[start + offset],) for start in starts))
+            sums = tile.mma(left, self.lines.part((k, 0), (1, sums.shape[1])), sums)
+        return sums
+
+    @func
+    def runs_inside(self, a: View, rows: Places, count: Dynamic) -> Tensor:
+        """For each row, a bit for each run that is not in the padding."""
+        words = shared(_MOST_ROWS, u32)
+        runs = ceil_div(self.length + self.phase, self.run)
+        sync_plane()
+        for first in range(0, count, PLANE_DIM):
+            row, word = rows.at(first + UNIT_POS_PLANE), u32(0)
+            for run in range(runs):
+                column = self.columns.at(max(run * self.run - self.phase, 0))
+                word |= where(a.has(row, column), u32(1) << run, 0)
+            words[first + UNIT_POS_PLANE] = word
+        sync_plane()
+        return words
+
+    @func
+    def multiply_padded(
+        self, a: View, rows: Places, words: Tensor, top: Dynamic, sums: Dynamic
+    ) -> Dynamic:
+        """Runs that all rows have go together.
+
+        In any other, a row that is in the padding reads elsewhere, and gets its old sums back.
+        """
+        aside = tile.Shared(shared_tile(sums.shape, sums.dtype))
+        own = [top + i for i in range(sums.shape[0])]
+        everywhere, somewhere = words[top], words[top]
+        for i in own[1:]:
+            everywhere, somewhere = everywhere & words[i], somewhere | words[i]
+        while somewhere != 0:
+            run = index(trailing_zeros(somewhere))
+            whole = index(trailing_zeros(~(everywhere >> run)))
+            after = run + max(whole, 1)
+            first, end = (k * self.run - self.phase for k in (run, after))
+            first, end = max(first, 0), min(end, self.length)
+            starts = [rows.at(i).offset for i in own]
+            if whole == 0:
+                sums.store(aside)
+                safe = a.safe - self.columns.at(first).offset
+                starts = [where(words[i] >> run & 1, rows.at(i).offset, safe) for i in own]
+            sums = self.multiply(a, starts, first, end, sums)
+            if whole == 0:
+                sums = _by_row([words[i] >> run & 1 for i in own], sums, sums.copy(aside))
+            somewhere = somewhere >> after << after
+        return sums
 
 
 @func
-def _in_line(place: Place) -> tuple[Dynamic, Dynamic]:
-    """Whether the lanes' offsets are consecutive, and those in the form of a vector access."""
-    offsets = plane_broadcast(place.offset, 0) + UNIT_POS_PLANE
-    return plane_all((offsets == place.offset) | ~place.exists), offsets
+def _block(
+    product: Product, task: Task, start: Dynamic, length: Dynamic, run: Dynamic, plan: _Plan
+) -> _Block:
+    lines = tile.Shared(shared_tile((_DEPTH, plan.columns), plan.sums))
+    (blocks.turn if plan.turns else blocks.gather)(product.b, task, start, length, lines)
+    columns = blocks.places(_DEPTH, length, lambda k: product.a.columns.place(start + k))
+    return _Block(lines, length, columns, run, start % run if length else 0)
 
 
 @func
-def _gather(b: View, task: Task, start: Dynamic, depth: Dynamic, block: tile.Shared) -> None:
-    columns = _lanes(block.shape[1])
-    places = [b.row(task.group, task.left + column) for column in columns]
-    lines = [_in_line(place) for place in places]
-    for k in range(depth):
-        deep = b.columns.place(start + k)
+def _writer(product: Product, task: Task, count: Dynamic, plan: _Plan) -> Dynamic:
+    """A function that writes a strip of sums, given its first row."""
+    out, columns = product.out, blocks.own_columns(plan.columns)
+    rows = blocks.places(_MOST_ROWS, count, lambda k: out.row(task.group, task.top + k))
+    places = [out.columns.place(task.left + column) for column in columns]
+    lines = [blocks.in_line(place) for place in places]
+    ahead = 2 * plan.strip * out.rows.steps[-1] + task.part * product.part_step
+
+    def write(top: Dynamic, sums: tile.Shared) -> None:
+        own = range(top, min(top + plan.strip, count))
         for column, place, (consecutive, offsets) in zip(columns, places, lines, strict=True):
-            value = b.memory.dtype(0)
-            if consecutive:
-                if b.has(place, deep):
-                    value = b.memory[offsets + deep.offset]
-            elif b.has(place, deep):
-                value = b.memory[place.offset + deep.offset]
-            block[k, column] = value
+            if place.exists and consecutive:
+                for row in own:
+                    at = rows.at(row).offset + offsets
+                    prefetch(out.memory, at + ahead, writing=True)
+                    product.write(task, row, column, at, sums[row - top, column])
+            elif place.exists:
+                for row in own:
+                    at = rows.at(row).offset + place.offset
+                    product.write(task, row, column, at, sums[row - top, column])
+
+    return write
 
 
-@func
-def _run(
-    a: View, starts: list[Dynamic], block: tile.Shared, first: Dynamic, length: Dynamic, plan: _Plan
-) -> Dynamic:
-    """The runs of `a` at these offsets, times the block's lines from `first`."""
-    step = 1 if plan.packed else a.columns.steps[-1]
-
-    def multiply(sums: Dynamic, k: Dynamic, more: int) -> Dynamic:
-        left = tile.Registers(tuple((a.memory[at + k * step + more * step],) for at in starts))
-        return tile.mma(left, block.part((first + k + more, 0), (1, plan.columns)), sums)
-
-    sums = tile.PlaneVector.full((_STRIP, plan.columns), 0, plan.sums, 1)
-    whole = length - length % _UNROLLED
-    for k in range(0, whole, _UNROLLED):
-        for more in unroll(range(_UNROLLED)):
-            sums = multiply(sums, k, more)
-    for k in range(whole, length):
-        sums = multiply(sums, k, 0)
-    return sums
-
-
-@func
-def _add(sums: Dynamic, wanted: list[Dynamic], strip: tile.Shared) -> None:
-    added = sums.map(lambda i, _, new, old: old + where(wanted[i], new, 0), sums.copy(strip))
-    added.store(strip)
-
-
-@func
-def _write(product: Product, task: Task, rows: Dynamic, sums: tile.Shared) -> None:
-    out = product.out
-    for column in _lanes(sums.shape[1]):
-        place = out.columns.place(task.left + column)
-        consecutive, offsets = _in_line(place)
-        if place.exists:
-            for row in range(rows):
-                start, total = out.row(task.group, task.top + row).offset, sums[row, column]
-                if consecutive:
-                    product.write(task, row, column, start + offsets, total)
-                else:
-                    product.write(task, row, column, start + place.offset, total)
-
-
-def _blocked(
-    product: Product, height: int, run: FastDivmod, joined: FastDivmod | None, plan: Comptime[_Plan]
-) -> None:
-    a, task = product.a, product.task(CUBE_POS, height, plan.columns, _DEPTH)
-    block = tile.Shared(shared_tile((_DEPTH, plan.columns), plan.sums))
-    sums = tile.Shared(shared_tile((_MOST_STRIPS * _STRIP, plan.columns), plan.sums))
-    rows, shape = min(height, a.rows.length - task.top), (_STRIP, plan.columns)
-    strips = (rows + _STRIP - 1) // _STRIP
-    for strip in range(strips):
-        tile.PlaneVector.full(shape, 0, plan.sums, 1).store(sums.part((strip, 0), shape))
-    for start in range(task.start, task.end, _DEPTH):
-        end = min(start + _DEPTH, task.end)
-        _gather(product.b, task, start, end - start, block)
+def _blocked(product: Product, height: int, depth: int, run: int, plan: Comptime[_Plan]) -> None:
+    a, task = product.a, product.task(CUBE_POS, height, plan.columns, depth)
+    kept = tile.Shared(shared_tile((_MOST_ROWS, plan.columns), plan.sums))
+    count, shape = min(height, a.rows.length - task.top), (plan.strip, plan.columns)
+    strips = ceil_div(count, plan.strip)
+    # The last strip is made up with copies of the last row.
+    rows = blocks.places(
+        _MOST_ROWS, strips * plan.strip, lambda k: a.row(task.group, task.top + min(k, count - 1))
+    )
+    write = _writer(product, task, count, plan)
+    # An empty part still writes its zeros.
+    for start in range(task.start, max(task.end, task.start + 1), depth):
+        block = _block(product, task, start, max(min(depth, task.end - start), 0), run, plan)
+        if a.limits:
+            words = block.runs_inside(a, rows, strips * plan.strip)
         for strip in range(strips):
-            places = [a.row(task.group, task.top + strip * _STRIP + i) for i in range(_STRIP)]
-            k = start
-            while k < end:
-                deep, stop = a.columns.place(k), min(k - k % run + run.divisor, end)
-                there = [a.has(place, deep) for place in places]
-                if joined is not None:
-                    far = min(k - k % joined + joined.divisor, end)
-                    last = a.columns.place(far - 1)
-                    if all(there + [a.has(place, last) for place in places]):
-                        stop = far
-                # A row that is in the padding reads some other run, and its sums are dropped.
-                starts = [
-                    where(inside, place.offset + deep.offset, a.safe)
-                    for place, inside in zip(places, there, strict=True)
-                ]
-                found = _run(a, starts, block, k - start, stop - k, plan)
-                _add(found, there, sums.part((strip, 0), shape))
-                k = stop
-    _write(product, task, rows, sums)
+            top, sums = strip * plan.strip, tile.PlaneVector.full(shape, 0, plan.sums, 1)
+            if a.limits:
+                sums = block.multiply_padded(a, rows, words, top, sums)
+            else:
+                starts = [rows.at(top + i).offset for i in range(plan.strip)]
+                sums = block.multiply(a, starts, 0, block.length, sums)
+            own = kept.part((strip * (task.end - task.start > depth), 0), shape)
+            if start > task.start:
+                sums = sums.map(lambda _, __, new, old: old + new, sums.copy(own))
+            sums.store(own)
+            if start + depth >= task.end:
+                write(top, own)
 
 
-def _joined_run(depth: Side) -> FastDivmod | None:
-    """The channels of a line of taps, if they are few and follow one another in memory."""
-    if not depth.moves or depth.run >= _SHORT_RUN or depth.first_spatial:
-        return None
-    follow = depth.steps[-2] == depth.run * depth.steps[-1]
-    return FastDivmod(depth.run * depth.shape[-2]) if follow else None
+def _plan(statement: Statement) -> _Plan:
+    of, b, rows = statement.of, statement.b, statement.a.rows.length
+    # AVX2, with 8 lanes, has half the registers. The sums take three quarters of them.
+    lanes, most = of.device.plane_dim, 16 if of.device.plane_dim <= 8 else 64
+    most = max(most * 4 // of.sums.itemsize // lanes, 1)
+    across = min(most, -(-b.rows.length // lanes))
+    fitting = [n for n in _STRIPS if n * across <= _STRIPS[-1] * most]
+    # Besides its rows, a strip costs about one register of products in loads and setting out.
+    strip = min(fitting, key=lambda n: -(-rows // n) * (n + 1 / across))
+    turns = b.columns.steps == (1,) and not b.limits
+    return interned(_Plan(strip, lanes * across, of.sums, turns))
 
 
 def _multiply(statement: Statement) -> None:
-    of, depth = statement.of, statement.a.columns
-    # AVX2, with 8 lanes, has half the registers.
-    lanes, most = of.device.plane_dim, 16 if of.device.plane_dim <= 8 else 64
-    most = most * 4 // of.sums.itemsize
-    columns = lanes * max(min(most // lanes, -(-statement.b.rows.length // lanes)), 1)
-    parts = statement.parts(statement.tiles(_MOST_STRIPS * _STRIP, columns))
-    strips = -(-statement.a.rows.length // _STRIP)
+    of, a, plan = statement.of, statement.a, _plan(statement)
+    parts = statement.parts(statement.tiles(_MOST_ROWS, plan.columns))
+    strips = -(-a.rows.length // plan.strip)
     # Equal tiles, which are lower if some threads would otherwise have none.
-    others = parts * statement.tiles(strips * _STRIP, columns)
-    down = max(-(-strips // _MOST_STRIPS), -(-processors(of.device) // others))
-    height = -(-strips // down) * _STRIP
-    plan = interned(_Plan(columns, of.sums, depth.steps[-1] == 1))
-    kernel = kernel_for(_blocked, (plan, of.x.dtype, len(depth.moves)))
-    launch = kernel[parts * statement.tiles(height, columns), Planes(1)]
-    runs = FastDivmod(depth.run), _joined_run(depth)
-    statement.run(parts, lambda product: launch(product, height, *runs, plan))
+    others = parts * statement.tiles(strips * plan.strip, plan.columns)
+    down = max(-(-a.rows.length // _MOST_ROWS), -(-processors(of.device) // others))
+    height = -(-strips // down) * plan.strip
+    depth = min(_DEPTH, _MOST_RUNS * a.columns.run) if a.limits else _DEPTH
+    kernel = kernel_for(_blocked, (plan, of.x.dtype, len(a.columns.moves)))
+    launch = kernel[parts * statement.tiles(height, plan.columns), Planes(1)]
+    statement.run(parts, lambda product: launch(product, height, depth, a.columns.run, plan))
 
 
 def forward(of: Correlation) -> None:
     """Lanes follow the result's memory, unless that would leave most of them idle."""
     few, pixels = of.device.plane_dim // 2, of.y.size // of.y.shape[-1]
-    by_filters = of.filters >= few and (of.y.strides[-1] == 1 or pixels < few)
-    _multiply(implicit.forward(of, by_pixels=not by_filters, packs_filters=by_filters))
+    enough = of.filters >= few or is_channels_last(of.x)
+    by_filters = enough and (of.y.strides[-1] == 1 or pixels < few)
+    _multiply(implicit.forward(of, by_pixels=not by_filters, by_channels=by_filters))
 
 
 def weight_gradient(of: Correlation) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cubelet import tile
 from cubelet.devices.device import Device
 from cubelet.ir.tiles import CHUNK_BYTES
-from cubelet.lang.annotations import Comptime
+from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import DType, index
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
@@ -36,6 +36,8 @@ from cubelet.std.matrices.tiles import shared_tile
 
 # The most units along a line. With more, each would have more lines to find.
 _ACROSS = 32
+# A plane's fragments, and the planes down and across.
+_FRAGMENT_GRIDS = ((2, 2), 2, 2), ((1, 1), 2, 2), ((1, 2), 4, 1), ((1, 1), 4, 1), ((1, 1), 1, 4)
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,23 @@ def _write(product: Product, task: Task, sums: Dynamic, plan: Plan) -> None:
     sums.each(write, own_tiles(whole, plan, sums[0, 0].shape, sums.tiles))
 
 
+@func
+def _store(product: Product, matrices: Tensor, task: Task, sums: Dynamic, plan: Plan) -> None:
+    """Whole tiles go in wider accesses than their elements would."""
+
+    def store(one: Dynamic, target: tile.Window) -> None:
+        (top, left), (rows, columns) = target.layout.offsets[-2:], matrices.shape[-2:]
+
+        def biased(i: Dynamic, j: Dynamic, total: Dynamic) -> Dynamic:
+            return product.biased(task, min(top + i, rows - 1), min(left + j, columns - 1), total)
+
+        (one if product.bias is None else one.map(biased)).store(target)
+
+    corner = task.part, task.group, task.top, task.left
+    whole = tile.Window.at(matrices, corner, (plan.rows, plan.columns))
+    sums.each(store, own_tiles(whole, plan, sums[0, 0].shape, sums.tiles))
+
+
 def _gathered(product: Product, plan: Comptime[Plan], walks: Comptime[tuple[_Walk, ...]]) -> None:
     task = product.task(CUBE_POS, plan.rows, plan.columns, plan.depth)
     a = _feed(product.a, walks[0], task.group, task.top, (plan.rows, plan.depth))
@@ -147,7 +166,10 @@ def _gathered(product: Product, plan: Comptime[Plan], walks: Comptime[tuple[_Wal
         left, right = a.load(start + plan.depth), b.load(start + plan.depth)
         sums = add_products(plan, a.target, b.target.T, sums)
         sync_cube()
-    _write(product, task, sums, plan)
+    if product.matrices is None:
+        _write(product, task, sums, plan)
+    else:
+        _store(product, product.matrices, task, sums, plan)
 
 
 def _walk(source: View, deep: bool, dtype: DType) -> _Walk:
@@ -166,8 +188,8 @@ def _has_tensor_cores(device: Device, dtype: DType) -> bool:
 def _plans(device: Device, dtype: DType, sums: DType) -> Iterator[Plan]:
     """The grids of partitions that fit the device."""
     if _has_tensor_cores(device, dtype):
-        counts = (2, 1) if device.plane_dim >= 32 else (1,)
-        depth, grids = 32, [(Share(False, (32, 32, 16), (n, n)), 2, 2) for n in counts]
+        fitting = [each for each in _FRAGMENT_GRIDS if device.plane_dim >= 32 or each[0] == (1, 1)]
+        depth, grids = 32, [(Share(False, (32, 32, 16), n), i, j) for n, i, j in fitting]
     else:
         shapes = [(2, 16, 16), (1, 16, 16), (1, 8, 16), (1, 32, 4)][sums.itemsize > 4 :]
         depth, grids = 16, [(Share(True, (4, 4, 4), (n, n)), i, j) for n, i, j in shapes]
@@ -213,7 +235,7 @@ def _for_tensor_cores(of: Correlation, image: Operand, channels: int) -> Operand
 
 def forward(of: Correlation) -> None:
     of = dataclasses.replace(of, x=_for_tensor_cores(of, of.x, of.channels))
-    _launch(implicit.forward(of, by_pixels=of.y.strides[-1] != 1, packs_filters=False))
+    _launch(implicit.forward(of, by_pixels=of.y.strides[-1] != 1))
 
 
 def weight_gradient(of: Correlation) -> None:

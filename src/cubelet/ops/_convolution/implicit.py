@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import by_stride
 from cubelet.ops._batches import ceil_div
 from cubelet.ops._convolution.correlation import Correlation, is_channels_last
 from cubelet.ops._convolution.views import View, side, view
@@ -38,11 +39,15 @@ class Task(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out = a @ b.T` for each group. The parts of a split depth lie `part_step` apart in `out`."""
+    """`out = a @ b.T` for each group. The parts of a split depth lie `part_step` apart in `out`.
+
+    If its rows and its columns are each one axis, `matrices` is the same by part and group.
+    """
 
     a: View
     b: View
     out: View
+    matrices: Tensor | None
     bias: Tensor | None
     filters_are_rows: Comptime[bool]
     groups: int
@@ -60,12 +65,17 @@ class Product(NamedTuple):
         return Task(part, group, row * rows, column * columns, part * each, end)
 
     @func
-    def write(self, task: Task, row: Dynamic, column: Dynamic, at: Dynamic, total: Dynamic) -> None:
-        """The element at this row and column of the tile goes to the offset `at`."""
+    def biased(self, task: Task, row: Dynamic, column: Dynamic, total: Dynamic) -> Dynamic:
         if self.bias is not None:
             filters = (self.out.rows if self.filters_are_rows else self.out.columns).length
-            own = task.top + row if self.filters_are_rows else task.left + column
+            own = row if self.filters_are_rows else column
             total += self.bias[task.group * filters + own] if task.part == 0 else 0
+        return total
+
+    @func
+    def write(self, task: Task, row: Dynamic, column: Dynamic, at: Dynamic, total: Dynamic) -> None:
+        """The element at this row and column of the tile goes to the offset `at`."""
+        total = self.biased(task, task.top + row, task.left + column, total)
         self.out.memory[task.part * self.part_step + at] = total
 
 
@@ -96,21 +106,30 @@ class Statement:
 
     def run(self, parts: int, launch: Callable[[Product], None]) -> None:
         of, target = self.of, self.target
-        sums = target.expand(0) if parts == 1 else target.new((parts, *target.shape), of.sums)
+        order = by_stride(range(target.ndim), target.strides)
+        laid = target.permute(order)
+        kept = laid.expand(0) if parts == 1 else target.new((parts, *laid.shape), of.sums)
+        sums = kept.permute([0, *(1 + order.index(axis) for axis in range(target.ndim))])
         out, bias = self.result_in(sums, sums.select(0, 0)), of.bias and of.bias.value
         counts = of.groups, parts, sums.strides[0]
-        launch(Product(self.a, self.b, out, bias, self.filters_are_rows, *counts))
+        matrices = None
+        if not of.device.is_simd and len(out.rows.steps) == 1 == len(out.columns.steps):
+            shape = parts, of.groups, out.rows.length, out.columns.length
+            steps = sums.strides[0], out.group_step, *out.rows.steps, *out.columns.steps
+            matrices = sums.strided(shape, steps).value
+        launch(Product(self.a, self.b, out, matrices, bias, self.filters_are_rows, *counts))
         if parts > 1:
-            add_parts.over(target.shape)(sums.value, target.value, Epilogue(None, ()))
+            add_parts.over(laid.shape)(kept.value, laid.value, Epilogue(None, ()))
 
 
-def forward(of: Correlation, *, by_pixels: bool, packs_filters: bool) -> Statement:
-    """With `by_pixels` those are the columns. With `packs_filters` the weights run along those."""
-    last = is_channels_last(of.x) or packs_filters
+def forward(of: Correlation, *, by_pixels: bool, by_channels: bool = False) -> Statement:
+    """With `by_pixels` those are the columns.
+
+    With `by_channels` the depth runs along those, whichever way the image lies.
+    """
+    last = is_channels_last(of.x) or by_channels
     w = of.w if last else of.w.move(-1, 2)
-    if packs_filters:
-        w = w if w.strides[1] == 1 else contiguous(w.move(1, -1)).move(-1, 1)
-    elif side(w.shape[2:], w.strides[2:]).steps != (1,):
+    if side(w.shape[2:], w.strides[2:]).steps != (1,) and not (by_channels and w.strides[1] == 1):
         w = contiguous(w)
     patches, weights = _patches(of, last), _weights(w, w)
 
@@ -119,7 +138,7 @@ def forward(of: Correlation, *, by_pixels: bool, packs_filters: bool) -> Stateme
 
     if by_pixels:
         return Statement(of, weights, patches, (True, last), of.y, result_in, True)
-    return Statement(of, patches, weights, (last, not packs_filters), of.y, result_in, False)
+    return Statement(of, patches, weights, (last, True), of.y, result_in, False)
 
 
 def weight_gradient(of: Correlation) -> Statement:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from cubelet.ops._convolution import blocked, direct, gathered, specialised
-from cubelet.ops._convolution.correlation import Correlation, phases
+from cubelet.ops._convolution.correlation import Correlation, is_channels_last, phases
 from cubelet.ops._copies import copy_into, fill
 from cubelet.ops._operands import Operand
 
@@ -46,7 +46,9 @@ def _only_bias(image: Operand, bias: Operand | None) -> Operand:
 
 
 def _for_pixels(of: Correlation) -> Strategy:
-    if of.channels * of.filters <= _MOST_DIRECT_PAIRS:
+    # The direct kernel's lanes would gather from a channels-last image of one group.
+    gathers = of.device.is_simd and of.groups == 1 and is_channels_last(of.x)
+    if of.channels * of.filters <= _MOST_DIRECT_PAIRS and not gathers:
         return direct.forward
     if specialised.suits(of):
         return specialised.forward
