@@ -43,6 +43,9 @@ class Program:
     def __init__(self, seed, dtype):
         self.random, self.dtype = np.random.default_rng(seed), dtype
         self.shape = tuple(self.pick(SIZES) for _ in range(self.random.integers(1, 4)))
+        if self.random.random() < 0.3:
+            # On a GPU, such lines are windows on one vector.
+            self.shape = (self.pick(SIZES[:5]), self.pick(SIZES[:5]), self.pick([67, 131]))
         self.live, self.log = [], []
 
     def pick(self, options):

@@ -73,6 +73,24 @@ def test_an_expression_is_one_kernel(device, function, shapes):
     np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [129, 132, pytest.param(40_003, marks=pytest.mark.full)])
+@pytest.mark.parametrize("scales", [(3, 1, 1), (2, 1), (3, 1, -1), (2, -1)])
+def test_lines_may_have_several_axes(device, length, scales):
+    hosts = randoms((3, 2, length), [length if n < 0 else n for n in scales])
+    x, scale = own(*hosts)
+    wanted = softmax(np, hosts[0].astype(np.float64) * hosts[1])
+    np.testing.assert_allclose(softmax(xp, x * scale).numpy(), wanted, rtol=2e-5)
+
+
+def test_a_long_line_gives_the_first_of_its_equal_maxima(device):
+    host = np.zeros((3, 40_003), np.float32)
+    host[:, [0, 9, 20_000, -1]] = 1
+    host[2, 0] = 0
+    (x,) = own(host)
+    found = xp.argmax(x - xp.mean(x, axis=-1, keepdims=True), axis=-1)
+    assert found.numpy().tolist() == [0, 0, 9]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, cb.bf16.dtype, np.float32])
 def test_fusing_changes_no_bit_of_an_element_wise_result(device, dtype):
     a, b, c = own(*randoms(999, 999, 999, dtype=dtype))

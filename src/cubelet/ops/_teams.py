@@ -52,6 +52,14 @@ class Tasks:
     sizes: tuple[FastDivmod | None, ...]
     count: int
 
+    @func
+    def number(self, index: Sequence[Dynamic]) -> Dynamic:
+        """The row-major position of an index."""
+        found = index[0]
+        for at, size in zip(index[1:], self.sizes[1:], strict=True):
+            found = found * size.divisor + at if size is not None else found
+        return found
+
 
 @dataclass(frozen=True)
 class Team:

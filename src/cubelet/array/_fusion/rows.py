@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cubelet.array._fusion.formulas import Formula, Role, placed
@@ -23,8 +23,9 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.storage import shared
 from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, divisors, merged, unravel
-from cubelet.ops._normalisation.call import Holding, holding, idles
+from cubelet.ops._normalisation.call import Holding, holding, idles, sweeping
 from cubelet.ops._normalisation.rows import shared_out
+from cubelet.ops._normalisation.swept import Sweep
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._reduction.kernel import fold
@@ -35,8 +36,6 @@ from cubelet.std.division import FastDivmod
 
 # On the CPU, this many values of each element can wait between passes in the cube's own memory.
 _MOST_KEPT = 2
-# A large cube on a long line keeps few lines under way, so later passes find more in the cache.
-_LONG_LINE, _LONG_WAYS, _LONG_UNITS = 1 << 14, 16, 1024
 
 
 def suits(node: Reduce, strided: bool) -> bool:
@@ -197,6 +196,48 @@ def _stream_rows(
     schedule.write_line(values, targets, team, line)
 
 
+def _sweep_rows(
+    sources: tuple[Tensor, ...],
+    targets: tuple[Tensor, ...],
+    numbers: tuple[Dynamic, ...],
+    tasks: Tasks,
+    length: int,
+    schedule: Comptime[_Schedule],
+    plan: Comptime[Holding],
+    flat: Comptime[tuple[bool, ...]],
+) -> None:
+    formula, team = schedule.formula, plan.team
+    line = team.task(tasks)
+    sweep = Sweep(team, tasks.number(line) * length if plan.packed else 0, length)
+    values = schedule.begun(sources, numbers, line)
+
+    def index(position: int, j: Dynamic) -> State:
+        return (j,) if flat[position] else (*line, j - sweep.origin)
+
+    def reader(known: State, each: _Pass) -> Callable[[Dynamic], State]:
+        def read(j: Dynamic) -> State:
+            places = [formula.terms[k].position for k in each.loads]
+            loaded = [sources[p][index(p, j)] for p in places]
+            found = formula.computed(placed(known, each.loads, loaded), each.maps)
+            return tuple(found[k] for k in each.goals)
+
+        return read
+
+    def write(j: Dynamic, results: State) -> None:
+        for t, result in unroll(enumerate(results)):
+            if schedule.spread[t]:
+                targets[t][index(len(sources) + t, j)] = result
+
+    for each in schedule.passes:
+        values = formula.computed(values, each.shared)
+        state = sweep.fold(each.reducer, reader(values, each))
+        values = schedule.totalled(values, each, team, state)
+    values = formula.computed(values, schedule.last.shared)
+    if any(schedule.spread):
+        sweep.map(reader(values, schedule.last), write)
+    schedule.write_line(values, targets, team, line)
+
+
 def _hold_rows(
     sources: tuple[Tensor, ...],
     targets: tuple[Tensor, ...],
@@ -210,9 +251,8 @@ def _hold_rows(
     """In a packed plan, a tensor that is `flat` has its lines end to end."""
     formula, team = schedule.formula, plan.team
     line = team.task(tasks)
-    row = shared_out(
-        team, plan.sure, None, length, f32, (line[0] * length, length) if plan.packed else None
-    )
+    window = (tasks.number(line) * length, length) if plan.packed else None
+    row = shared_out(team, plan.sure, None, length, f32, window)
     values = schedule.begun(sources, numbers, line)
     held = [[formula.nothing for _ in run] for run in row.runs]
 
@@ -288,18 +328,17 @@ def launch(
     scope = _staffing.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
     along = [first] + [x for x, varying in zip(tensors, varies, strict=True) if varying]
     options: tuple[object, ...]
-    if plan := len(sizes) == 1 and scope is not Scope.UNIT and _holding(along, device):
+    if plan := len(sizes) == 1 and scope is not Scope.UNIT and _in_runs(along, scope, device):
         flat = tuple(
             plan.packed and v and any(x.strides[:-1]) for x, v in zip(tensors, varies, strict=True)
         )
         tensors = [x.flattest() if own else x for x, own in zip(tensors, flat, strict=True)]
-        schedule, team = _schedule(formula, varies, None), plan.team
-        run, tasks = team.launch(_hold_rows, lines, (schedule, plan))
+        kernel, room = (_sweep_rows, 0) if plan.swept else (_hold_rows, None)
+        schedule = _schedule(formula, varies, room)
+        run, tasks = plan.team.launch(kernel, lines, (schedule, plan))
         options = schedule, plan, flat
     else:
         team, spare = team_of(scope, device, 1, 4), device.max_shared_bytes // 8 // _MOST_KEPT
-        if scope is Scope.CUBE and length >= _LONG_LINE:
-            team = team_of(scope, device, 1, _LONG_WAYS, _LONG_UNITS)
         waits = device.is_simd and scope is Scope.PLANE and length <= spare
         schedule = _schedule(formula, varies, _MOST_KEPT * waits)
         run, tasks = team.launch(_stream_rows, lines, (schedule,))
@@ -308,7 +347,7 @@ def launch(
     run(values[:count], values[count:], tuple(numbers), tasks, length, *options)
 
 
-def _holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
+def _in_runs(tensors: Sequence[Operand], scope: Scope, device: Device) -> Holding | None:
     """A tensor that all the lines share need not lie as the others do."""
     if device.is_simd:
         return None
@@ -316,4 +355,5 @@ def _holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     # Runs of the narrowest numbers are whole vectors of the wider ones too.
     narrowest = min(own, key=lambda x: max(x.dtype.itemsize, 4 * (not x.dtype.is_float)))
     aligned = not narrowest.argument.address % VECTOR_BYTES
-    return holding([narrowest if aligned else tensors[0], *own], device)
+    own = [narrowest if aligned else tensors[0], *own]
+    return holding(own, device) or (sweeping(own, device) if scope is Scope.CUBE else None)

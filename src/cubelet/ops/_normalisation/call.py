@@ -71,7 +71,8 @@ def _lines_in_runs(
     plan: Comptime[Holding],
 ) -> None:
     line, dtype = plan.team.task(tasks), working_type(x.dtype)
-    source, target, origin = (x, out, line[0] * length) if plan.packed else (x[line], out[line], 0)
+    source, target = (x, out) if plan.packed else (x[line], out[line])
+    origin = tasks.number(line) * length if plan.packed else 0
     if plan.swept:
         row: Row = Swept(plan.team, target, length, dtype, source, origin)
     else:
@@ -101,7 +102,7 @@ def _in_one_vector(tensors: Sequence[Operand]) -> bool:
     return all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
 
 
-def _sweeping(tensors: Sequence[Operand], device: Device) -> Holding:
+def sweeping(tensors: Sequence[Operand], device: Device) -> Holding:
     x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
     packed = _in_one_vector(tensors) and length % run > 0
@@ -191,7 +192,7 @@ def normalise(
             lines, kind = source.shape[:-1], (type(norm), x.dtype)
             fast = _has_quick_exp(device) and norm.tolerates_fast_math(target.dtype)
             if strategy is not Strategy.STREAMED:
-                planner = holding if strategy is Strategy.HELD else _sweeping
+                planner = holding if strategy is Strategy.HELD else sweeping
                 plan = planner([source, result], device)
                 assert plan is not None
                 pair = [(v.flattest() if plan.packed else v).value for v in (source, result)]

@@ -13,19 +13,20 @@ from cubelet.lang.values.casts import cast
 from cubelet.ops._normalisation.rows import Function, Row, folding, in_runs
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item, Reducer
-from cubelet.ops._teams import State
+from cubelet.ops._teams import State, Team
 
 
 @dataclass(frozen=True)
-class Swept(Row):
-    """The line starts at `origin` in both vectors, and has two runs at least.
+class Sweep:
+    """The places of a line that starts at `origin` in a vector, and has two runs at least.
 
     Runs start on multiples of their length. The few elements outside them go one to a member, so
     that each element is one member's in every pass.
     """
 
-    source: Tensor
+    team: Team
     origin: Dynamic
+    length: Dynamic
 
     @func
     def _stretches(self) -> tuple[Dynamic, ...]:
@@ -34,27 +35,63 @@ class Swept(Row):
         return start, start + (stop - start) // step * step, stop, edge
 
     @func
-    def _read(self, j: Dynamic) -> Dynamic:
-        return cast(self.source[j], self.dtype)
+    def fold(self, reducer: Reducer, read: Callable[[Dynamic], State]) -> State:
+        """This member's state, of the values that are read at each of its places."""
+
+        def item(j: Dynamic) -> Item:
+            return read(j), j - self.origin
+
+        team, (start, whole, stop, edge) = self.team, self._stretches()
+        state = fold(reducer, team, item, start, whole)
+        for first in range(whole + team.member * team.run, stop, team.width * team.run):
+            state = reducer.absorb(state, [item(first + k) for k in range(team.run)])
+        # The edge may come before the runs.
+        if edge < self.origin + self.length:
+            state = reducer.combine(state, reducer.absorb(reducer.start(), [item(edge)]))
+        return state
 
     @func
-    def _rest(self, state: State, take: Callable[[State, list[Dynamic]], State]) -> State:
-        """Takes this member's places that are outside the whole steps."""
-        team, (_, whole, stop, edge) = self.team, self._stretches()
+    def map(self, read: Function, write: Callable[[Dynamic, Dynamic], None]) -> None:
+        """Writes what is read at each place. A step's reads come first, so that they overlap."""
+
+        def take(places: list[Dynamic]) -> None:
+            for j, result in unroll([(j, read(j)) for j in places]):
+                write(j, result)
+
+        team, (start, whole, stop, edge) = self.team, self._stretches()
+        for base in range(start, whole, team.step):
+            take(team.places(base))
         for first in range(whole + team.member * team.run, stop, team.width * team.run):
-            state = take(state, [first + k for k in range(team.run)])
-        return take(state, [edge]) if edge < self.origin + self.length else state
+            take([first + k for k in range(team.run)])
+        if edge < self.origin + self.length:
+            take([edge])
+
+
+@dataclass(frozen=True)
+class Swept(Row):
+    """The line starts at `origin` in both vectors."""
+
+    source: Tensor
+    origin: Dynamic
+
+    @property
+    @func
+    def _sweep(self) -> Sweep:
+        return Sweep(self.team, self.origin, self.length)
+
+    @func
+    def _read(self, j: Dynamic) -> Dynamic:
+        return cast(self.source[j], self.dtype)
 
     @func
     def share(self, reducer: Reducer, of: Sequence[Function]) -> State:
         """This member's state, of an item for each element with a value for each function."""
 
-        def item(j: Dynamic) -> Item:
+        def terms(j: Dynamic) -> State:
             value = self._read(j)
-            return tuple(term(value) for term in of), j
+            return tuple(term(value) for term in of)
 
-        state = fold(reducer, self.team, item, *self._stretches()[:2])
-        return self._rest(state, lambda old, places: reducer.absorb(old, [item(j) for j in places]))
+        return self._sweep.fold(reducer, terms)
 
     @func
     def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
@@ -62,13 +99,7 @@ class Swept(Row):
 
     @func
     def store(self, function: Function) -> None:
-        def write(state: State, places: list[Dynamic]) -> State:
-            results = [function(self._read(j), j - self.origin) for j in places]
-            for j, result in unroll(zip(places, results, strict=True)):
-                self.target[j] = result
-            return state
+        def write(j: Dynamic, result: Dynamic) -> None:
+            self.target[j] = result
 
-        start, whole, _, _ = self._stretches()
-        for base in range(start, whole, self.team.step):
-            write((), self.team.places(base))
-        self._rest((), write)
+        self._sweep.map(lambda j: function(self._read(j), j - self.origin), write)
