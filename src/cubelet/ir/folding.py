@@ -21,7 +21,7 @@ from cubelet.ir.nodes import (
     const_from_bits,
     integer,
 )
-from cubelet.ir.types import BOOL, Type
+from cubelet.ir.types import BOOL, U16, U32, Type
 
 if TYPE_CHECKING:
     from cubelet.ir.builder import Builder
@@ -98,7 +98,23 @@ def _and(builder: Builder, type: Type, a: Value, b: Value) -> Value | None:
 def _or(builder: Builder, type: Type, a: Value, b: Value) -> Value | None:
     if a is b or b is const(type, 0):
         return a
-    return b if b is const(type, -1) else None
+    return b if b is const(type, -1) else _rejoined(a, b)
+
+
+def _half_of(value: Value) -> Value | None:
+    """The word whose low half this is, with zeros above."""
+    (half,) = value.made_by(ops.CAST) or (value,)
+    word = half.made_by(ops.CAST) if half.type is U16 else None
+    return word[0] if word and word[0].type is value.type is U32 else None
+
+
+def _rejoined(low: Value, high: Value) -> Value | None:
+    """The word that these halves came from, as when 16-bit numbers are only moved."""
+    word, raised = _half_of(low), high.made_by(ops.SHL)
+    if word is None or not raised or integer(raised[1]) != 16:
+        return None
+    lowered = (upper := _half_of(raised[0])) and upper.made_by(ops.SHR)
+    return word if lowered and lowered[0] is word and integer(lowered[1]) == 16 else None
 
 
 def _xor(builder: Builder, type: Type, a: Value, b: Value) -> Value | None:

@@ -17,6 +17,7 @@ from cubelet.passes.padding import pad_cubes
 from cubelet.passes.pipeline import checked
 from cubelet.passes.portability import check_orders, dissolve_planes
 from cubelet.passes.reporting import report_faults
+from cubelet.passes.separating import separate_constants
 from cubelet.passes.threads import branch_on_predicates, check_nesting
 from cubelet.passes.unrolling import unroll_short_loops
 from cubelet.passes.widening import widen
@@ -38,6 +39,8 @@ def lower_for_gpu(
     if function.grid.cube_dim is None:
         function, tiling = widen(function, target)
         facts = {name: int(value) for name, value in dataclasses.asdict(tiling).items()}
+    if target.wide_shared:
+        function = checked(separate_constants(function))
     function = checked(pack_into_words(checked(coalesce(function, target)), target))
     # Clamps would give a driver that misuses ranges more of them.
     if not target.misuses_ranges:
