@@ -1,5 +1,7 @@
 """Pipelines, barriers, asynchronous copies and roles."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -148,6 +150,27 @@ def test_asynchronous_stores_in_a_loop_and_at_any_place(device, dtype, columns, 
         repeat[1, like_a_card(2)](x, out, start)
         expected[:, 1:65, 16 + start :][..., :columns] = x + np.arange(3)[:, None, None]
         np.testing.assert_array_equal(out, expected[..., 16 : 16 + columns + spare])
+
+
+@pytest.mark.parametrize("box", [(4, 16, 1), (2, 4, 8), (1, 2, 32), (8, 2, 3)])
+def test_the_rows_of_a_copy_may_span_several_axes(device, box):
+    @cb.kernel
+    def move(x, out, start):
+        tile, done = cb.shared_tile((math.prod(box), 32), x.dtype), cb.barriers(1)
+        cb.copy_async(tile, x, x.layout().slice((-1, start, 2, 0), (*box, 32)), done, 0)
+        done.arrive(0)
+        done.wait(0, 0)
+        matrix = cb.Matrix.load(tile, scope="cube")
+        matrix.store_async(out, out.layout().slice((0, start, 1, 0), (*box, 32)))
+
+    x = aligned(np.random.default_rng(0).random((6, 18, 20, 32)).astype("f2"))
+    padded = np.pad(x, [(1, 9), (0, 30), (0, 30), (0, 0)])
+    for start in 1, 17:
+        out, expected = aligned(np.ones((8, 18, 33, 32), "f2")), np.ones((8, 40, 33, 32))
+        move[1, like_a_card(2)](x, out, start)
+        rows = np.s_[: box[0], start : start + box[1]]
+        expected[rows][:, :, 1 : 1 + box[2]] = padded[rows][:, :, 2 : 2 + box[2]]
+        np.testing.assert_array_equal(out, expected[:, :18])
 
 
 def test_one_asynchronous_store_may_be_whole_and_the_next_at_an_edge(device):

@@ -19,6 +19,8 @@ CHUNK_BYTES = 16
 # A swizzle permutes the chunks in a run of this many bytes, and repeats after eight such runs.
 SWIZZLE_BYTES = 128
 PAIRED_CUBES = 2
+# The most elements along an axis that a copy engine takes in one request.
+LONGEST_BOX = 256
 
 
 class _Arithmetic(Protocol):
@@ -87,12 +89,14 @@ class Meeting:
 class TileCopy:
     """The tensor's axes are in order of lines' elements, then lines, then any others.
 
+    The lines fill a `box` of these sizes, on as many axes, of which the first varies fastest.
     The start along the first is on a chunk. With `paired`, both cubes of a pair make this same
     copy, and only once the tile is free in both. So each may fetch half of it, for the two.
     """
 
     arrangement: Arrangement
     rank: int
+    box: tuple[int, ...]
     paired: bool = False
 
 

@@ -90,12 +90,14 @@ class Tiles:
     def _requests(self, op: Op, active: Lanes) -> Iterator[_Request]:
         how, (tensor, tiles) = op.detail(TileCopy), (self._memory[v] for v in op.operands[:2])
         line, at = np.indices((how.arrangement.lines, how.arrangement.length)).reshape(2, -1)
+        box = *how.box, *[1] * (how.rank - 1 - len(how.box))
+        within = np.stack([at, *np.unravel_index(line, box, order="F")])
         numbers = [self._of_planes(v) for v in (op.operands[2], *op.operands[-3 * how.rank :])]
         for cube, plane in np.argwhere(active[:, :, 0]).tolist():
             offset, *rest = (int(each[cube, plane]) for each in numbers)
             sizes, strides, starts = np.reshape(rest, (3, -1, 1))
             assert starts[0] * how.arrangement.itemsize % CHUNK_BYTES == 0
-            places = starts + np.stack([at, line, *[0 * at] * (how.rank - 2)])
+            places = starts + within
             inside = ((places >= 0) & (places < sizes)).all(axis=0)
             far = (tensor.base.item() + (places * strides).sum(axis=0))[inside]
             near = tiles.base[cube].item() + offset + how.arrangement.offset(line, at)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from cubelet.errors import CompileError
 from cubelet.ir import ops
 from cubelet.ir.nodes import TRUE, Value, integer
-from cubelet.ir.tiles import CHUNK_BYTES, COPY_TILE, Group, TileCopy
+from cubelet.ir.tiles import CHUNK_BYTES, COPY_TILE, LONGEST_BOX, Group, TileCopy
 from cubelet.lang.trace import Dynamic, current, emit, intrinsic
 from cubelet.lang.values.runtime import describe
 from cubelet.std.matrices.groups import lane, meet, own_group, plane_in
@@ -23,11 +23,12 @@ from cubelet.std.matrices.windows import Place, Window
 _UNROLLED_ROUNDS = 4
 
 
-def wide_axes(window: Window, shape: tuple[int, int]) -> tuple[int, int] | None:
-    """The axes that are a tile's rows and columns, unless it takes a reshape to make the tile."""
+def wide_axes(window: Window, shape: tuple[int, int]) -> list[int] | None:
+    """The axes that make up a tile's rows, and then the one of its columns, if it has such."""
     wide = [axis for axis, size in enumerate(window.sizes) if size != Index(1)]
-    fits = [window.sizes[axis] for axis in wide] == list(map(Index, shape))
-    return (wide[0], wide[1]) if fits else None
+    sizes = [size.constant * (size.varying is None) for size in window.sizes if size != Index(1)]
+    fits = len(sizes) > 1 and min(sizes) > 0 and (math.prod(sizes[:-1]), sizes[-1]) == shape
+    return wide if fits else None
 
 
 def engine_axes(window: Window, tile: SharedTile) -> list[int] | None:
@@ -44,8 +45,10 @@ def engine_axes(window: Window, tile: SharedTile) -> list[int] | None:
     )
     if view.whole is None or not window.own or not zeros:
         return None
-    line, along = axes[::-1] if form.by_columns else axes
-    order = [along, line, *(k for k in reversed(range(len(view.shape))) if k not in axes)]
+    if len(axes) > 2 and (form.by_columns or arrangement.lines > LONGEST_BOX):
+        return None
+    along, *lines = axes if form.by_columns else axes[::-1]
+    order = [along, *lines, *(k for k in reversed(range(len(view.shape))) if k not in axes)]
     unit = Index.of(view.strides[along]) == Index(1)
     return order if unit and view.whole.suits_engines() else None
 
@@ -73,7 +76,8 @@ def engine_operands(
     parts = window.shape, window.strides, window.offsets
     numbers = [part[axis].value for part in parts for axis in order]
     places = [window.view.memory, tile._memory.storage, Index.of(tile._base).value, *signal]
-    return [*places, *numbers], TileCopy(tile._form.arrangement, len(order))
+    box = tuple(size for axis in order[1:] if (size := window.sizes[axis].constant) > 1)
+    return [*places, *numbers], TileCopy(tile._form.arrangement, len(order), box)
 
 
 def by_engine(

@@ -32,12 +32,25 @@ def ring_bytes(planes: int) -> int:
     return (4 if planes <= 8 else 2) << 10
 
 
+def _strip_of(box: list[int]) -> list[int] | None:
+    """If rows fill a box, the smaller box that each strip of them fills."""
+    strip, rest = list[int](), STRIP
+    for size in reversed(box):
+        if size % rest and rest % size:
+            return None
+        strip.insert(0, min(size, rest))
+        rest //= strip[0]
+    return strip
+
+
 def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) -> None:
     axes, size = copies.wide_axes(window, holding.shape), holding.dtype.itemsize
     in_order = list(place.order) == sorted(place.order)
     if not (current().hardware.tile_copies and isinstance(holding, Spread) and axes and in_order):
         return holding.store(parts, window, place)
-    if holding.turned or window.strides[axes[1]] != Index(1):
+    *down, across = axes
+    box = [window.sizes[axis].constant for axis in down]
+    if holding.turned or window.strides[across] != Index(1) or not (strip := _strip_of(box)):
         return holding.store(parts, window, place)
     panel, planes = math.gcd(holding.width, SWIZZLE_BYTES // size), own_group()
     pieces = [
@@ -52,7 +65,10 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
 
     def part_of_window(top: Index, left: int) -> Window:
         offsets, sizes = list(window.offsets), list(window.sizes)
-        for axis, start, length in zip(axes, (top, Index(left)), piece.shape, strict=True):
+        starts = [Index(left)]
+        for size in box[:0:-1]:
+            top, starts = top // size, [top % size, *starts]
+        for axis, start, length in zip(axes, (top, *starts), (*strip, panel), strict=True):
             offsets[axis], sizes[axis] = offsets[axis] + start, Index(length)
         return dataclasses.replace(window, offsets=tuple(offsets), sizes=tuple(sizes))
 

@@ -16,6 +16,7 @@ from cubelet.ir.tiles import (
     ARRIVE,
     COPY_TILE,
     DRAIN,
+    LONGEST_BOX,
     PAIR,
     PAIRED_CUBES,
     RESET,
@@ -32,7 +33,6 @@ from cubelet.targets.cuda.tensor_maps import TensorMap
 from cubelet.targets.cuda.values import INLINE, Values
 from cubelet.targets.target import ArgumentLayout
 
-_LONGEST_BOX = 256
 _FENCE = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
 _ADDRESS = f"{INLINE} u32 in_shared(const void* p) {{ return __cvta_generic_to_shared(p); }}"
 _RESET = f"""\
@@ -100,7 +100,7 @@ def _store_function(rank: int) -> str:
 
 def _halved(how: TileCopy) -> bool:
     """Whether each cube of a pair fetches half of the lines. A swizzle takes them by eights."""
-    return how.paired and how.arrangement.lines % (8 * PAIRED_CUBES) == 0
+    return how.paired and len(how.box) == 1 and how.arrangement.lines % (8 * PAIRED_CUBES) == 0
 
 
 def _bulk(instruction: str) -> str:
@@ -219,10 +219,10 @@ class Tiles:
             own //= PAIRED_CUBES
             tile += f" + {pairs.RANK} * {layout.offset(own, 0)}"
             numbers[1 - rank] = f"({numbers[1 - rank]} + {pairs.RANK} * {own})"
-        lines = max(n for n in range(8, _LONGEST_BOX + 1, 8) if own % n == 0)
+        lines = max(n for n in range(8, LONGEST_BOX + 1, 8) if own % n == 0)
         address, *known = map(self._number, (op.operands[0], *op.operands[-3 * rank : -rank]))
         sizes, strides = tuple(known[:rank]), tuple(known[rank + 1 :])
-        box = layout.panel, lines, *[1] * (rank - 2)
+        box = layout.panel, *(how.box if how.box[1:] else [lines]), *[1] * (rank - 1 - len(how.box))
         described = TensorMap(address, self._index.size, layout.itemsize, sizes, strides, box)
         number = self.maps.setdefault(described, len(self.maps))
         for at in range(0, layout.length, layout.panel):
