@@ -45,6 +45,20 @@ def test_each_stream_is_prefetched_once():
     assert prefetches(code(smooth.over(90), x, out)) == ["0", "1"]
 
 
+def test_cubes_with_no_loop_prefetch_for_later_ones():
+    @cb.kernel
+    def scaled(x, weights, out):
+        i = cb.ABSOLUTE_POS
+        out[i] = x[i] * weights[cb.UNIT_POS]
+
+    x, out = np.arange(2 * 192, dtype="f4").reshape(2, -1)
+    assert prefetches(code(scaled[3, 64], x, x[:64].copy(), out)) == ["0", "1"]
+    assert prefetches(code(scaled[3, (16, 4)], x, x[:64].copy(), out)) == []
+    with cb.device("cpu"):
+        scaled[3, 64](x, x[:64].copy(), out)
+    np.testing.assert_array_equal(out, x * np.tile(x[:64], 3))
+
+
 def test_a_loop_with_a_hint_has_no_other_prefetch(device):
     @cb.kernel(checked=False)
     def hinted(x, out):

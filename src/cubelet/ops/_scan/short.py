@@ -9,7 +9,6 @@ from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.hints import prefetch
 from cubelet.lang.values.planes import plane_shuffle_down, plane_shuffle_up
 from cubelet.lang.values.positions import CUBE_POS, PLANE_COUNT, PLANE_POS, UNIT_POS_PLANE
 from cubelet.ops._launching import kernel_for
@@ -22,8 +21,6 @@ from cubelet.std.division import FastDivmod
 
 # The registers that a plane loads before it scans any.
 _WAYS = 4
-# On a CPU, the elements between those and the ones that it asks the cache for.
-_AHEAD = 1024
 
 
 @func
@@ -49,11 +46,6 @@ def _scan_lines(
     start, j = (CUBE_POS * PLANE_COUNT + PLANE_POS) * _WAYS * used, UNIT_POS_PLANE % length
     places = [start + way * used + UNIT_POS_PLANE for way in range(_WAYS)]
     exists = [(used > UNIT_POS_PLANE) & (place < len(sources[0])) for place in places]
-    for place in places:
-        for x in sources:
-            prefetch(x, place + _AHEAD)
-        for x in targets:
-            prefetch(x, place + _AHEAD, writing=True)
     states = [
         reducer.load(tuple(x[place] for x in sources), j) if there else reducer.start()
         for place, there in zip(places, exists, strict=True)

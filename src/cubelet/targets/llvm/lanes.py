@@ -13,11 +13,12 @@ from cubelet.ir.nodes import TRUE, Const, Function, Storage, Undefined, Value
 from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
 from cubelet.targets.llvm.machine import Machine
-from cubelet.targets.llvm.prefetching import distances
+from cubelet.targets.llvm.prefetching import Relay, distances, relays
 from cubelet.targets.llvm.stopping import Stopping
 from cubelet.targets.llvm.text import (
     Lines,
     Operand,
+    Phi,
     Writer,
     element_type,
     literal,
@@ -51,6 +52,9 @@ class Lanes:
         self.function, self.strides, self.machine = function, strides, machine
         self.count = function.grid.plane_dim
         self.ahead = distances(function, strides)
+        self.relays = relays(function, strides)
+        # For each relay, its last address and then the bytes to ask ahead.
+        self.trails: dict[Relay, Operand] = {}
         self.writer = Writer()
         self.bindings: dict[Value, Binding] = {}
         self.allocations: list[Allocation] = []
@@ -147,7 +151,20 @@ class Lanes:
         """A value on the lowest lane of a mask that is not empty."""
         if self.strides[value] == 0:
             return self.held(value)
-        return self.writer.extract(self.vector(value), self.lowest(self.bits(mask)))
+        # Any lane but a constant one goes through memory, and the load must wait for the store.
+        writer, values = self.writer, self.vector(value)
+        first, bits = writer.extract(values, number(0)), self.bits(mask)
+        other, after = writer.label("other"), writer.label("after")
+        without = writer.compare("icmp eq", writer.binary("and", bits, bits.like(1)), zero(bits))
+        usual = writer.branch(without, other, after, rarely=True)
+        writer.start(other)
+        found = writer.extract(values, self.lowest(bits))
+        unusual = writer.jump(after)
+        writer.start(after)
+        merged = Phi(writer, first)
+        merged.add(first, usual)
+        merged.add(found, unusual)
+        return merged.value
 
     def allocate(self, nbytes: int, *, zeroed: bool = False) -> Operand:
         self.allocations.append(Allocation(self.writer.fresh(POINTER), nbytes, zeroed))

@@ -9,7 +9,7 @@ from cubelet.ir.queries import split_offset
 from cubelet.ir.types import BOOL, Space, Type
 from cubelet.targets.llvm.arithmetic import column
 from cubelet.targets.llvm.lanes import Lanes
-from cubelet.targets.llvm.prefetching import LINE_BYTES
+from cubelet.targets.llvm.prefetching import FURTHEST_BYTES, LINE_BYTES, Relay
 from cubelet.targets.llvm.text import Operand, Phi, element_type, number, numbers, zero
 
 # A fault record is the site's number plus one, then its values, all as 64-bit words.
@@ -71,15 +71,34 @@ class _Access:
         self.vector = Operand(self.element, lanes.count, "")
 
     def prefetch(self, op: Op) -> None:
-        if (ahead := self.lanes.ahead.get(op)) is None:
+        writer = self.writer
+        if ahead := self.lanes.ahead.get(op):
+            far = number(ahead.number, "i64")
+            if ahead.factor is not None:
+                factor = writer.convert("sext", self.lanes.held(ahead.factor), far)
+                far = writer.binary("mul", factor, far)
+            later = writer.offset(self.element, self.first(), far)
+        elif relay := self.lanes.relays.get(op):
+            later = writer.offset("i8", self.first(), self.relayed(op, relay))
+        else:
             return
-        writer, far = self.writer, number(ahead.number, "i64")
-        if ahead.factor is not None:
-            factor = writer.convert("sext", self.lanes.held(ahead.factor), far)
-            far = writer.binary("mul", factor, far)
-        later = writer.offset(self.element, self.first(), far)
         nbytes = self.lanes.count * op.detail(int) * self.type.size
         _ask_for(self.lanes, later, nbytes, op.kind is STORE)
+
+    def relayed(self, op: Op, relay: Relay) -> Operand:
+        """The bytes from this access to the same one of a later plane, or 0 if that is unknown."""
+        writer, trails, word = self.writer, self.lanes.trails, number(0, "i64")
+        if relay not in trails:
+            trails[relay] = self.lanes.allocate(16, zeroed=True)
+        last, far = (writer.offset("i64", trails[relay], number(k)) for k in range(2))
+        if op is relay.first:
+            address = writer.convert("ptrtoint", self.first(), word)
+            step = writer.binary("sub", address, writer.load(word, last))
+            near = writer.compare("icmp ule", step, word.like(FURTHEST_BYTES // relay.turns))
+            ahead = writer.binary("mul", step, word.like(relay.turns))
+            writer.store(address, last)
+            writer.store(writer.select(near, ahead, word), far)
+        return writer.load(word, far)
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""

@@ -7,16 +7,20 @@ writes beyond the cache is then a fifth to a third slower than it need be.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Function, Op, Value, integer
+from cubelet.ir.attributes import Position
+from cubelet.ir.nodes import Block, Function, Op, Value, integer
 from cubelet.ir.queries import carried, split_offset
 from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 4096
+# A relay that would look further than this is not going along memory, as in a square tile.
+FURTHEST_BYTES = 4 * _AHEAD_BYTES
 
 
 class Distance(NamedTuple):
@@ -40,6 +44,56 @@ def distances(function: Function, strides: Strides) -> dict[Op, Distance]:
     return found
 
 
+class Relay(NamedTuple):
+    """A stream outside any loop, which each plane takes up where the one before it left off.
+
+    Its step is measured as it runs, at the `first` access. It looks so many `turns` ahead.
+    """
+
+    first: Op
+    turns: int
+
+
+def relays(function: Function, strides: Strides) -> dict[Op, Relay]:
+    """For one access of each line that a plane takes at a place that depends on its cube.
+
+    The planes of a cube with several axes go from row to row, and so have no one step.
+    """
+    if math.prod((function.grid.cube_dim or ())[1:]) > 1:
+        return {}
+    moving, streams = set[Value](), dict[Value, dict[tuple[Value, int], Op]]()
+    for op in _outside_loops(function.body):
+        if op.attribute is Position.CUBE or (op.kind.pure and not moving.isdisjoint(op.operands)):
+            moving.update(op.results)
+        elif _is_in_line(op, strides) and op.operands[1] in moving:
+            streams.setdefault(op.operands[0], {}).setdefault(_line(op), op)
+    found: dict[Op, Relay] = {}
+    for memory, lines in streams.items():
+        own, size = list(lines.values()), memory.memory.element.size * function.grid.plane_dim
+        if turns := _AHEAD_BYTES // sum(size * op.detail(int) for op in own):
+            found |= dict.fromkeys(own, Relay(own[0], turns))
+    return found
+
+
+def _outside_loops(block: Block) -> Iterator[Op]:
+    for op in block.ops:
+        yield op
+        for region in op.regions if op.kind is ops.IF else ():
+            yield from _outside_loops(region)
+
+
+def _is_in_line(op: Op, strides: Strides) -> bool:
+    """Whether it is an access in which the lanes take neighbouring elements of a tensor."""
+    if op.kind not in (ops.LOAD, ops.STORE) or op.operands[0].memory.space is not Space.GLOBAL:
+        return False
+    return strides[op.operands[1]] == op.detail(int)
+
+
+def _line(op: Op) -> tuple[Value, int]:
+    start, beyond = split_offset(op.operands[1])
+    return start, beyond * op.operands[0].memory.element.size // LINE_BYTES
+
+
 def _streams(loop: Op, strides: Strides) -> dict[Op, Distance]:
     inside = list(loop.regions[0].walk())
     # A loop that asks for lines itself knows better where it goes next.
@@ -48,16 +102,15 @@ def _streams(loop: Op, strides: Strides) -> dict[Op, Distance]:
     steps = _steps(loop, strides)
     streams: dict[tuple[Value, Value, int], tuple[Op, Distance]] = {}
     for op in inside:
-        if op.kind not in (ops.LOAD, ops.STORE) or op.operands[0].memory.space is not Space.GLOBAL:
+        if not _is_in_line(op, strides):
             continue
         memory, offset = op.operands[:2]
         size, step = memory.memory.element.size, steps.get(offset) or _NONE
-        if strides[offset] == op.detail(int) and 0 < step.number * size <= _AHEAD_BYTES:
+        if 0 < step.number * size <= _AHEAD_BYTES:
             # A step of unknown size is one from row to row.
             turns = 1 if step.factor else -(-_AHEAD_BYTES // (step.number * size))
             if _most_turns(loop, steps, strides) > turns:
-                start, beyond = split_offset(offset)
-                line = memory, start, beyond * size // LINE_BYTES
+                line = memory, *_line(op)
                 streams.setdefault(line, (op, Distance(turns * step.number, step.factor)))
     return dict(streams.values())
 
