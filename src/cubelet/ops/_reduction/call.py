@@ -14,6 +14,7 @@ from cubelet.ops._reduction.reducers import Extreme, Reducer, staged
 from cubelet.ops._staffing import by_lines
 from cubelet.ops._teams import Team
 from cubelet.runtime.placement import place
+from cubelet.std.division import FastDivmod
 
 # Rows shorter than this would leave lanes idle.
 _SHORT_ROW = 32
@@ -47,7 +48,7 @@ def reduce_into(
         stage = staged(reducer, pauses=True)
         states = [targets[0].new((parts, *lines), dtype) for dtype in reducer.types]
     kind = reducer.kind, parts > 1, first.ndim, first.dtype, states[0].dtype
-    launch, tasks = team.launch(reduce_parts, (parts, *lines), kind)
+    launch, tasks = team.launch(reduce_parts, (parts, *lines) if parts > 1 else lines, kind)
     tensors = (tuple(x.value for x in xs) for xs in (sources, states, beside if parts == 1 else ()))
     launch(stage, *tensors, tasks, cuts, team)
     if parts > 1:
@@ -80,6 +81,5 @@ def _cut(shape: Shape, kept: int, team: Team, state_bytes: int, device: Device) 
     bands = -(-row_count // rows)
     span = min(steps, max(-(-steps // (wanted // bands)), least))
     pieces = -(-steps // span)
-    _, divisor = divisors((bands, pieces))
-    assert divisor is not None
+    divisor = FastDivmod(pieces) if bands * pieces > 1 else None
     return bands * pieces, Cuts(divisors(shape[kept:-1]), row_count, rows, divisor, span)

@@ -20,12 +20,15 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class Cuts:
-    """A line has rows along the last axis. A part is some `rows`, by some `steps` of each."""
+    """A line has rows along the last axis. A part is some `rows`, by some `steps` of each.
+
+    Without `pieces` the line is one part.
+    """
 
     sizes: tuple[FastDivmod | None, ...]
     row_count: int
     rows: int
-    pieces: FastDivmod
+    pieces: FastDivmod | None
     steps: int
 
 
@@ -67,11 +70,13 @@ def reduce_parts(
     team: Comptime[Team],
 ) -> None:
     """The sources' axes are the lines', the rows' and one more. The targets' are part and line."""
-    part, *line = team.task(tasks)
+    part, *line = (0, *team.task(tasks)) if cuts.pieces is None else team.task(tasks)
     length, exists = sources[0].shape[-1], not team.abreast or line[-1] < targets[0].shape[-1]
-    band, piece = divmod(part, cuts.pieces) if cuts.sizes else (0, part)
-    start = piece * cuts.steps * team.step
-    stop = min(start + cuts.steps * team.step, length)
+    band, start, stop = 0, 0, length
+    if cuts.pieces is not None:
+        band, piece = divmod(part, cuts.pieces) if cuts.sizes else (0, part)
+        start = piece * cuts.steps * team.step
+        stop = min(start + cuts.steps * team.step, length)
 
     def of_row(row: Dynamic) -> State:
         at = (*line, *unravel(row, cuts.sizes))
