@@ -203,7 +203,7 @@ ENGINE_LAYERS = {
     "along lines": ((1, 72, 3, 70), (72, 72, 2, 3), {"padding": (0, 2), "dilation": (1, 2)}),
     "along the batch": ((64, 64, 3, 5), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
     "along columns": ((1, 32, 64, 5), (8, 32, 3, 2), {"stride": (1, 2), "padding": 1}),
-    "few channels": ((2, 16, 3, 64), (24, 16, 3, 3), PADDED),
+    "boxes on three axes": ((4, 32, 7, 3), (24, 32, 3, 3), PADDED),
     "pointwise": ((3, 64, 5, 9), (264, 64, 1, 1), {}),
     "grouped": ((1, 64, 50), (48, 32, 3), {"groups": 2, "padding": "same"}),
     "volume": ((1, 32, 2, 2, 40), (32, 32, 2, 1, 2), PADDED),
@@ -248,7 +248,8 @@ def test_hopper_gets_its_own_instructions(draw, monkeypatch):
     monkeypatch.setattr(
         hopper, "_program", lambda f: codes.append(hopper._target.code(f)) or build(f)
     )
-    monkeypatch.setattr(specialised, "_plan", lambda *_: specialised._Plan(256, 64, 4, False))
+    plan = specialised._Plan((32, 1, 2), 256, 64, 4, False)
+    monkeypatch.setattr(specialised, "_plan", lambda *_: plan)
     case = Case((64, 64, 1, 2), (256, 64, 3, 3), PADDED, BF16, channels_last)
     x, w = case.values(draw, case.x), case.values(draw, case.w)
     with hopper:

@@ -21,10 +21,9 @@ from cubelet.lang.values.positions import CUBE_POS, PLANE_DIM, UNIT_POS_PLANE
 from cubelet.lang.values.storage import shared
 from cubelet.ops._batches import ceil_div
 from cubelet.ops._convolution import blocks, implicit
-from cubelet.ops._convolution.blocks import Places
 from cubelet.ops._convolution.correlation import Correlation, is_channels_last
 from cubelet.ops._convolution.implicit import Product, Statement, Task
-from cubelet.ops._convolution.views import View
+from cubelet.ops._convolution.views import Places, View, places
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._planning import interned, processors
 from cubelet.runtime.shapes import Planes
@@ -129,7 +128,7 @@ def _block(
 ) -> _Block:
     lines = tile.Shared(shared_tile((_DEPTH, plan.columns), plan.sums))
     (blocks.turn if plan.turns else blocks.gather)(product.b, task, start, length, lines)
-    columns = blocks.places(_DEPTH, length, lambda k: product.a.columns.place(start + k))
+    columns = places(_DEPTH, length, lambda k: product.a.columns.place(start + k))
     return _Block(lines, length, columns, run, start % run if length else 0)
 
 
@@ -137,14 +136,14 @@ def _block(
 def _writer(product: Product, task: Task, count: Dynamic, plan: _Plan) -> Dynamic:
     """A function that writes a strip of sums, given its first row."""
     out, columns = product.out, blocks.own_columns(plan.columns)
-    rows = blocks.places(_MOST_ROWS, count, lambda k: out.row(task.group, task.top + k))
-    places = [out.columns.place(task.left + column) for column in columns]
-    lines = [blocks.in_line(place) for place in places]
+    rows = places(_MOST_ROWS, count, lambda k: out.row(task.group, task.top + k))
+    spots = [out.columns.place(task.left + column) for column in columns]
+    lines = [blocks.in_line(place) for place in spots]
     ahead = 2 * plan.strip * out.rows.steps[-1] + task.part * product.part_step
 
     def write(top: Dynamic, sums: tile.Shared) -> None:
         own = range(top, min(top + plan.strip, count))
-        for column, place, (consecutive, offsets) in zip(columns, places, lines, strict=True):
+        for column, place, (consecutive, offsets) in zip(columns, spots, lines, strict=True):
             if place.exists and consecutive:
                 for row in own:
                     at = rows.at(row).offset + offsets
@@ -164,7 +163,7 @@ def _blocked(product: Product, height: int, depth: int, run: int, plan: Comptime
     count, shape = min(height, a.rows.length - task.top), (plan.strip, plan.columns)
     strips = ceil_div(count, plan.strip)
     # The last strip is made up with copies of the last row.
-    rows = blocks.places(
+    rows = places(
         _MOST_ROWS, strips * plan.strip, lambda k: a.row(task.group, task.top + min(k, count - 1))
     )
     write = _writer(product, task, count, plan)

@@ -1,50 +1,17 @@
-"""Brings what a SIMD plane needs of a view into its cache: its places, or a block of its elements.
-
-The cube is one plane.
-"""
+"""Brings a block of a view's elements into the cache, in a cube of one SIMD plane."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from cubelet import tile
-from cubelet.lang.annotations import Tensor
-from cubelet.lang.dtypes import index
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.hints import prefetch
-from cubelet.lang.values.planes import plane_all, plane_broadcast, sync_plane
+from cubelet.lang.values.planes import plane_all, plane_broadcast
 from cubelet.lang.values.positions import PLANE_DIM, UNIT_POS_PLANE
-from cubelet.lang.values.storage import shared
 from cubelet.ops._convolution.implicit import Task
-from cubelet.ops._convolution.views import Place, View
+from cubelet.ops._convolution.views import Place, View, places
 from cubelet.ops._transposing import turned
-
-
-class Places(NamedTuple):
-    """Places that exist. The lanes divide for many at once, and a loop then only loads them."""
-
-    table: Tensor
-
-    @func
-    def at(self, k: Dynamic) -> Place:
-        offset, *position = [self.table[line, k] for line in range(self.table.shape[0])]
-        return Place(offset, tuple(position), True)
-
-
-@func
-def places(most: int, count: Dynamic, place_of: Callable[[Dynamic], Place]) -> Places:
-    """The first `count` of at `most` so many, which is a multiple of the lanes."""
-    table = shared((1 + len(place_of(0).position), most), index)
-    sync_plane()
-    for first in range(0, count, PLANE_DIM):
-        offset, position, _ = place_of(first + UNIT_POS_PLANE)
-        for line, value in unroll(enumerate((offset, *position))):
-            table[line, first + UNIT_POS_PLANE] = value
-    sync_plane()
-    return Places(table)
 
 
 @func

@@ -14,17 +14,18 @@ from cubelet import tile
 from cubelet.devices.device import Device
 from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.annotations import Comptime, Tensor
-from cubelet.lang.dtypes import DType, index
+from cubelet.lang.dtypes import DType, index, u16, u32
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.arithmetic import vector, where
+from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.casts import bitcast
 from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, UNIT_POS
 from cubelet.lang.values.storage import shared
 from cubelet.ops._convolution import implicit
 from cubelet.ops._convolution.correlation import Correlation
 from cubelet.ops._convolution.implicit import Product, Statement, Task
-from cubelet.ops._convolution.views import Place, View
+from cubelet.ops._convolution.views import Place, Places, View, places
 from cubelet.ops._copies import contiguous
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._matmul.partitioned import add_products, own_tiles, zero_sums
@@ -36,6 +37,8 @@ from cubelet.std.matrices.tiles import shared_tile
 
 # The most units along a line. With more, each would have more lines to find.
 _ACROSS = 32
+# A unit with more rows finds their places in a table, which spares its registers.
+_MOST_HELD_PLACES = 16
 # A plane's fragments, and the planes down and across.
 _FRAGMENT_GRIDS = ((2, 2), 2, 2), ((1, 1), 2, 2), ((1, 2), 4, 1), ((1, 1), 4, 1), ((1, 1), 1, 4)
 
@@ -48,6 +51,22 @@ class _Walk:
     run: int
 
 
+@func
+def _as_words(run: Dynamic) -> tuple[Dynamic, ...]:
+    """Halves wait in pairs. To part them, a unit would have to wait for their load at once."""
+    if run[0].dtype.itemsize != 2:
+        return tuple(value for value in run)
+    bits = [u32(bitcast(value, u16)) for value in run]
+    return tuple(bits[k] | bits[k + 1] << 16 for k in range(0, len(bits), 2))
+
+
+@func
+def _from_words(words: Dynamic, dtype: DType) -> Dynamic:
+    if words[0].dtype is dtype:
+        return words
+    return [bitcast(u16(word >> shift), dtype) for word in words for shift in (0, 16)]
+
+
 class _Feed(NamedTuple):
     """A unit's share of an operand's tile: a run at each of its `rows` and `depths`."""
 
@@ -56,12 +75,14 @@ class _Feed(NamedTuple):
     walk: _Walk
     rows: tuple[Dynamic, ...]
     depths: tuple[Dynamic, ...]
-    places: tuple[Place, ...]
+    places: tuple[Place, ...] | Places
 
     @func
     def load(self, start: Dynamic) -> tuple[Dynamic, ...]:
         deeps = [self.source.columns.place(start + k) for k in self.depths]
-        return tuple(tuple(self._read(row, deep) for deep in deeps) for row in self.places)
+        own = self.places
+        rows = [own.at(row) for row in self.rows] if isinstance(own, Places) else own
+        return tuple(tuple(self._read(row, deep) for deep in deeps) for row in rows)
 
     @func
     def _read(self, row: Place, deep: Place) -> Dynamic:
@@ -69,15 +90,16 @@ class _Feed(NamedTuple):
         at, there = row.offset + deep.offset, self.source.has(row, deep)
         if run == 1:
             return (memory[at] if there else memory.dtype(0),)
-        return memory.vectors(run)[at // run] if there else vector(*[memory.dtype(0)] * run)
+        zeros = _as_words([memory.dtype(0)] * run)
+        return _as_words(memory.vectors(run)[at // run]) if there else zeros
 
     @func
     def store(self, loaded: tuple[Dynamic, ...]) -> None:
         height, depth = self.target.shape
         for row, runs in zip(self.rows, loaded, strict=True):
             for k, run in zip(self.depths, runs, strict=True):
-                if height * depth >= CUBE_DIM * len(run) or (row < height and k < depth):
-                    for j, value in enumerate(run):
+                if height * depth >= CUBE_DIM * self.walk.run or (row < height and k < depth):
+                    for j, value in enumerate(_from_words(run, self.target.dtype)):
                         self.target[(row, k + j) if self.walk.deep else (row + j, k)] = value
 
 
@@ -89,8 +111,13 @@ def _feed(source: View, walk: _Walk, group: Dynamic, top: Dynamic, shape: Dynami
     along = tuple(UNIT_POS % across * walk.run + k for k in range(0, length, across * walk.run))
     rows, depths = (down, along) if walk.deep else (along, down)
     target = shared_tile(shape, source.memory.dtype, order="C" if walk.deep else "F")
-    places = tuple(source.row(group, top + row) for row in rows)
-    return _Feed(source, tile.Shared(target), walk, rows, depths, places)
+    if len(rows) <= _MOST_HELD_PLACES:
+        own: Dynamic = tuple(source.row(group, top + row) for row in rows)
+    else:
+        # A row past the end repeats the last, and its sums are dropped.
+        last = source.rows.length - 1
+        own = places(shape[0], shape[0], lambda k: source.row(group, min(top + k, last)))
+    return _Feed(source, tile.Shared(target), walk, rows, depths, own)
 
 
 @dataclass(frozen=True)
@@ -147,7 +174,8 @@ def _store(product: Product, matrices: Tensor, task: Task, sums: Dynamic, plan: 
         def biased(i: Dynamic, j: Dynamic, total: Dynamic) -> Dynamic:
             return product.biased(task, min(top + i, rows - 1), min(left + j, columns - 1), total)
 
-        (one if product.bias is None else one.map(biased)).store(target)
+        one = one if product.bias is None else one.map(biased)
+        one.store(dataclasses.replace(target, asynchronous=True))
 
     corner = task.part, task.group, task.top, task.left
     whole = tile.Window.at(matrices, corner, (plan.rows, plan.columns))
@@ -163,7 +191,8 @@ def _gathered(product: Product, plan: Comptime[Plan], walks: Comptime[tuple[_Wal
         a.store(left)
         b.store(right)
         sync_cube()
-        left, right = a.load(start + plan.depth), b.load(start + plan.depth)
+        if start + plan.depth < task.end:
+            left, right = a.load(start + plan.depth), b.load(start + plan.depth)
         sums = add_products(plan, a.target, b.target.T, sums)
         sync_cube()
     if product.matrices is None:
@@ -196,8 +225,9 @@ def _plans(device: Device, dtype: DType, sums: DType) -> Iterator[Plan]:
     for share, down, across in grids:
         rows, columns = (n * share.tile[k] * share.tiles[k] for k, n in enumerate((down, across)))
         planes = down * across // (device.plane_dim if share.by_units else 1)
-        # Each line may be padded, and each row and column has an offset in a table.
-        needed = (rows + columns) * (depth * dtype.itemsize + CHUNK_BYTES + 8) + depth * CHUNK_BYTES
+        # Each line may be padded, and each row and column has an offset or a place in a table.
+        line = depth * dtype.itemsize + CHUNK_BYTES + (8 if share.by_units else 40)
+        needed = (rows + columns) * line + depth * CHUNK_BYTES
         if needed <= device.max_shared_bytes and planes * device.plane_dim <= device.max_cube_dim:
             yield Plan(Schedule.PIPELINED, rows, columns, depth, sums, planes, share=share)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import by_stride
+from cubelet.ops._axes import Shape, by_stride
 from cubelet.ops._batches import ceil_div
 from cubelet.ops._convolution.correlation import Correlation, is_channels_last
 from cubelet.ops._convolution.views import View, side, view
@@ -115,7 +115,9 @@ class Statement:
         matrices = None
         if not of.device.is_simd and len(out.rows.steps) == 1 == len(out.columns.steps):
             shape = parts, of.groups, out.rows.length, out.columns.length
-            steps = sums.strides[0], out.group_step, *out.rows.steps, *out.columns.steps
+            # The copy engine minds even the stride of a single part.
+            steps: Shape = sums.strides[0] or target.size, out.group_step
+            steps += *out.rows.steps, *out.columns.steps
             matrices = sums.strided(shape, steps).value
         launch(Product(self.a, self.b, out, matrices, bias, self.filters_are_rows, *counts))
         if parts > 1:

@@ -1,13 +1,15 @@
 """The implicit product for a copy engine, which gathers patches and pads them at no cost.
 
-For one tap, a strip of pixels along one axis reads a window on a channels-last image. That axis may
-be the batch. One role copies two strips and the weights, and each strip has a role to multiply it.
+For one tap, a strip of pixels reads a window on a channels-last image. The strip is a box, which
+may span the batch. One role copies two strips and the weights, and each strip has a role to
+multiply it.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from cubelet.lang.dtypes import f32
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import CUBE_COUNT, CUBE_POS
-from cubelet.ops._axes import divisors, unravel
+from cubelet.ops._axes import Shape, divisors, unravel
 from cubelet.ops._batches import ceil_div, rolling
 from cubelet.ops._convolution.correlation import Correlation, Slide, split_groups
 from cubelet.ops._copies import contiguous, copy_into, reshaped
@@ -35,7 +37,7 @@ from cubelet.std.matrices.stores import ring_bytes
 
 _ROWS = 64
 # The channels of a step: the least of these that holds them all, or else the last.
-_DEPTHS = 16, 32, 64
+_DEPTHS = 32, 64
 _STRIPS = 2
 # Of each role.
 _PLANES = 4
@@ -49,6 +51,7 @@ _STILL = Slide(1, 1, 0)
 
 @dataclass(frozen=True)
 class _Plan:
+    box: Shape
     columns: int
     depth: int
     stages: int
@@ -56,11 +59,11 @@ class _Plan:
 
 
 class _Work(NamedTuple):
-    """The images have the axes (group, *others, along, channel), and the first only if `grouped`.
+    """The images have the axes (group, *pixel, channel), and the first only if `grouped`.
 
     The weights have (group, *taps as one, filter, channel). `tasks` divides a task's number into
-    (group, pair of strips, tile of filters), `strips` a strip's into (along, *others), and `taps`
-    a tap's into (*others, along).
+    (group, pair of strips, tile of filters), and `strips` and `taps` divide theirs
+    into a coordinate for each axis of a pixel.
     """
 
     x: Tensor
@@ -74,10 +77,10 @@ class _Work(NamedTuple):
     taps: tuple[FastDivmod | None, ...]
 
     @func
-    def pixel(self, pair: Dynamic, strip: int) -> tuple[Dynamic, ...]:
+    def pixel(self, pair: Dynamic, strip: int, box: Shape) -> tuple[Dynamic, ...]:
         """A strip's first. One strip too many starts past the end, so its stores are dropped."""
-        along, *others = unravel(pair * _STRIPS + strip, self.strips)
-        return *others, along * _ROWS
+        at = unravel(pair * _STRIPS + strip, self.strips)
+        return tuple(k * size for k, size in zip(at, box, strict=True))
 
     @func
     def position(self, pixel: tuple[Dynamic, ...], tap: Dynamic) -> list[Dynamic]:
@@ -88,7 +91,9 @@ class _Work(NamedTuple):
 def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
     taps, filters, channels = work.w.shape[1:]
     depth = plan.depth
-    patches, weights = rolling(work.x, (_ROWS, depth)), rolling(work.w, (plan.columns, depth))
+    box = (1,) * plan.grouped + plan.box
+    patches = work.x, work.x.layout().slice((0,) * work.x.ndim, (*box, depth))
+    weights = rolling(work.w, (plan.columns, depth))
     sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, depth)
     pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=(_PLANES,) * _STRIPS)
 
@@ -96,7 +101,7 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
         step = 0
         for number in range(CUBE_POS, work.task_count, CUBE_COUNT):
             group, pair, column = unravel(number, work.tasks)
-            pixels = [work.pixel(pair, strip) for strip in range(_STRIPS)]
+            pixels = [work.pixel(pair, strip, plan.box) for strip in range(_STRIPS)]
             for tap in range(taps):
                 starts = [[group] * plan.grouped + work.position(pixel, tap) for pixel in pixels]
                 starts = [[group, tap, column * plan.columns], *starts]
@@ -114,13 +119,13 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
                 pipe.release(step)
             done += taps * chunks
             group, pair, column = unravel(number, work.tasks)
-            finish(sums, group, work.pixel(pair, strip), column * plan.columns)
+            finish(sums, group, work.pixel(pair, strip, plan.box), column * plan.columns)
 
     def finish(sums: Dynamic, group: Dynamic, pixel: Dynamic, left: Dynamic) -> None:
         if (bias := work.bias) is not None:
             sums = sums.map(lambda _, j, v: v + bias[group * filters + min(left + j, filters - 1)])
-        target = tile.Window.at(work.y, (*[group] * plan.grouped, *pixel, left), sums.shape)
-        sums.store(dataclasses.replace(target, asynchronous=True))
+        start = *[group] * plan.grouped, *pixel, left
+        sums.matrix.store_async(work.y, work.y.layout().slice(start, (*box, plan.columns)))
 
     consumers = [(_PLANES, functools.partial(consume, strip)) for strip in range(_STRIPS)]
     roles(*consumers, (_PLANES, produce))
@@ -140,10 +145,19 @@ def _flattened(of: Correlation) -> Correlation:
     return of if x is None or y is None else dataclasses.replace(of, x=x, w=w, y=y, slides=())
 
 
-def _along(of: Correlation) -> int:
-    """The axis that fills strips best, of those on which a window can follow the pixels."""
-    axes = [k for k, slide in enumerate((_STILL, *of.slides)) if slide.stride == 1]
-    return max(reversed(axes), key=lambda axis: _fill(of.y.shape[axis], _ROWS))
+@functools.lru_cache(maxsize=1024)
+def _best_box(pixels: Shape, slides: tuple[Slide, ...]) -> tuple[float, Shape]:
+    """How full strips can be, and the box for that. A window can follow only a stride of 1."""
+    powers = [1 << k for k in range(_ROWS.bit_length())]
+    sides = (powers if slide.stride == 1 else [1] for slide in (_STILL, *slides))
+    boxes = (box for box in itertools.product(*sides) if math.prod(box) == _ROWS)
+    # Of equals, the first lies most along the innermost axes.
+    box = min(boxes, key=lambda box: math.prod(_strips(pixels, box)))
+    return math.prod(pixels) / (math.prod(_strips(pixels, box)) * _ROWS), box
+
+
+def _strips(pixels: Shape, box: Shape) -> Shape:
+    return tuple(-(-size // side) for size, side in zip(pixels, box, strict=True))
 
 
 def suits(of: Correlation) -> bool:
@@ -152,8 +166,10 @@ def suits(of: Correlation) -> bool:
         return False
     of = _flattened(of)
     aligned = not any(n * dtype.itemsize % CHUNK_BYTES for n in (of.channels, of.filters))
-    filled = _fill(of.y.shape[_along(of)], _ROWS) * _fill(of.channels, _DEPTHS[-1])
-    return aligned and filled >= _LEAST_FILL and of.x.ndim + (of.groups > 1) <= _MOST_AXES
+    filled = _best_box(of.y.shape[:-1], of.slides)[0] * _fill(of.channels, _DEPTHS[-1])
+    # The engine's time goes by rows, and doubles for those that are not whole sectors.
+    wide = of.channels in (32, 48) or of.channels >= _DEPTHS[-1]
+    return aligned and wide and filled >= _LEAST_FILL and of.x.ndim + (of.groups > 1) <= _MOST_AXES
 
 
 def _for_engine(x: Operand) -> Operand | None:
@@ -166,7 +182,7 @@ def _for_engine(x: Operand) -> Operand | None:
     return x if contiguous_axis(x.argument) == -1 else None
 
 
-def _plan(of: Correlation, pairs: int) -> _Plan:
+def _plan(of: Correlation, box: Shape, pairs: int) -> _Plan:
     def cost(columns: int) -> int:
         waves = -(-of.groups * pairs * -(-of.filters // columns) // processors(of.device))
         return waves * max(_STRIPS * _ROWS * columns, 85 * (_STRIPS * _ROWS + columns))
@@ -175,7 +191,7 @@ def _plan(of: Correlation, pairs: int) -> _Plan:
     depth = next((depth for depth in _DEPTHS if depth >= of.channels), _DEPTHS[-1])
     stage = (_STRIPS * _ROWS + columns) * depth * of.x.dtype.itemsize
     stages = min((of.device.max_shared_bytes - _SPARE_BYTES) // stage, _MOST_STAGES)
-    return interned(_Plan(columns, depth, stages, of.groups > 1))
+    return interned(_Plan(box, columns, depth, stages, of.groups > 1))
 
 
 def forward(of: Correlation) -> None:
@@ -183,32 +199,28 @@ def forward(of: Correlation) -> None:
     result, x = of.y, _for_engine(of.x) or contiguous(of.x)
     y = result if result.strides[-1] == 1 else result.new(result.shape)
     of = _flattened(dataclasses.replace(of, x=x, y=y))
-    along = _along(of)
-    order = [*(axis for axis in range(of.x.ndim - 1) if axis != along), along]
+    _, box = _best_box(of.y.shape[:-1], of.slides)
 
     def arranged(image: Operand) -> Dynamic:
-        image = image.permute([*order, -1])
         image = split_groups(image, -1, of.groups) if of.groups > 1 else image
         return (_for_engine(image) or image).value
 
     shape = of.groups, of.filters, math.prod(of.taps), of.channels
-    w = of.w.expand(2).permute([0, 1, *(axis + 2 for axis in order), -1])
-    w = _for_engine(merged := reshaped(w, shape)) or contiguous(merged)
-    *others, length = (of.y.shape[axis] for axis in order)
-    strips = -(-length // _ROWS), *others
+    w = _for_engine(merged := reshaped(of.w, shape)) or contiguous(merged)
+    strips = _strips(of.y.shape[:-1], box)
     pairs = -(-math.prod(strips) // _STRIPS)
-    plan = _plan(of, pairs)
+    plan = _plan(of, box, pairs)
     tasks = of.groups, pairs, -(-of.filters // plan.columns)
     work = _Work(
         arranged(of.x),
         w.move(1, 2).value,
         arranged(of.y),
         of.bias and of.bias.value,
-        tuple((_STILL, *of.slides)[axis] for axis in order),
+        (_STILL, *of.slides),
         math.prod(tasks),
         divisors(tasks),
         divisors(strips),
-        divisors(tuple((1, *of.taps)[axis] for axis in order)),
+        divisors((1, *of.taps)),
     )
     cubes = min(work.task_count, processors(of.device))
     kernel = kernel_for(_specialised, (plan, of.x.dtype, of.x.ndim))

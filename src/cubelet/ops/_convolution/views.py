@@ -8,11 +8,17 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import index
+from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.planes import sync_cube
+from cubelet.lang.values.positions import CUBE_DIM, UNIT_POS
+from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import Shape, divisors, merged, stretch, unravel
 from cubelet.ops._operands import Operand
 from cubelet.std.division import FastDivmod
@@ -24,6 +30,30 @@ class Place(NamedTuple):
     offset: Dynamic
     position: tuple[Dynamic, ...]
     exists: Dynamic
+
+
+class Places(NamedTuple):
+    """Places that exist, in shared memory. Each has been worked out by one unit, for all."""
+
+    table: Tensor
+
+    @func
+    def at(self, k: Dynamic) -> Place:
+        offset, *position = [self.table[line, k] for line in range(self.table.shape[0])]
+        return Place(offset, tuple(position), True)
+
+
+@func
+def places(most: int, count: Dynamic, place_of: Callable[[Dynamic], Place]) -> Places:
+    """Those up to `count`, and to a whole number of cubes. It has barriers."""
+    table = shared((1 + len(place_of(0).position), most + -most % CUBE_DIM), index)
+    sync_cube()
+    for first in range(0, count, CUBE_DIM):
+        offset, position, _ = place_of(first + UNIT_POS)
+        for line, value in unroll(enumerate((offset, *position))):
+            table[line, first + UNIT_POS] = value
+    sync_cube()
+    return Places(table)
 
 
 class Side(NamedTuple):
