@@ -20,6 +20,16 @@ def processors(device: Device) -> int:
     return device.processors if device.processors > 1 or device.is_simd else _PROCESSORS
 
 
+def power_up(number: int) -> int:
+    """The least power of two that is not less than a number."""
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+def power_down(number: int) -> int:
+    """The greatest power of two that is not more than a number, or else 1."""
+    return 1 << max(number, 1).bit_length() - 1
+
+
 @functools.cache
 def _first(plan: Hashable) -> Hashable:
     return plan

@@ -10,7 +10,7 @@ from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.ops._axes import by_stride, merged
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import VECTOR_BYTES, interned, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, power_up, processors
 from cubelet.ops._teams import NARROW, Scope, Team
 
 _CUBE_UNITS, _MOST_PLANES = 256, 32
@@ -46,7 +46,7 @@ def narrowed(team: Team, members: int, device: Device) -> Team:
     """On a GPU, a plane's team as the least part of the plane that has this many members."""
     if team.scope is not Scope.PLANE or device.is_simd:
         return team
-    width = min(1 << (max(members, 1) - 1).bit_length(), device.plane_dim)
+    width = min(power_up(members), device.plane_dim)
     return interned(dataclasses.replace(team, width=width, in_a_plane=device.plane_dim // width))
 
 

@@ -205,7 +205,9 @@ def _sweep_rows(
     schedule: Comptime[_Schedule],
     plan: Comptime[Holding],
     flat: Comptime[tuple[bool, ...]],
+    lead: Comptime[int],
 ) -> None:
+    """The `lead` tensor waits in shared memory, if it is a source and there is room."""
     formula, team = schedule.formula, plan.team
     line = team.task(tasks)
     sweep = Sweep(team, tasks.number(line) * length if plan.packed else 0, length)
@@ -214,10 +216,15 @@ def _sweep_rows(
     def index(position: int, j: Dynamic) -> State:
         return (j,) if flat[position] else (*line, j - sweep.origin)
 
+    def loader(position: int) -> Callable[[Dynamic], Dynamic]:
+        source, room = sources[position], plan.room * (position == lead)
+        return sweep.near(lambda j: source[index(position, j)], source.dtype, room)
+
+    loaders = [loader(position) for position in range(len(sources))]
+
     def reader(known: State, each: _Pass) -> Callable[[Dynamic], State]:
         def read(j: Dynamic) -> State:
-            places = [formula.terms[k].position for k in each.loads]
-            loaded = [sources[p][index(p, j)] for p in places]
+            loaded = [loaders[formula.terms[k].position](j) for k in each.loads]
             found = formula.computed(placed(known, each.loads, loaded), each.maps)
             return tuple(found[k] for k in each.goals)
 
@@ -336,7 +343,7 @@ def launch(
         kernel, room = (_sweep_rows, 0) if plan.swept else (_hold_rows, None)
         schedule = _schedule(formula, varies, room)
         run, tasks = plan.team.launch(kernel, lines, (schedule, plan))
-        options = schedule, plan, flat
+        options = (schedule, plan, flat, lead) if plan.swept else (schedule, plan, flat)
     else:
         team, spare = team_of(scope, device, 1, 4), device.max_shared_bytes // 8 // _MOST_KEPT
         waits = device.is_simd and scope is Scope.PLANE and length <= spare
@@ -356,4 +363,5 @@ def _in_runs(tensors: Sequence[Operand], scope: Scope, device: Device) -> Holdin
     narrowest = min(own, key=lambda x: max(x.dtype.itemsize, 4 * (not x.dtype.is_float)))
     aligned = not narrowest.argument.address % VECTOR_BYTES
     own = [narrowest if aligned else tensors[0], *own]
-    return holding(own, device) or (sweeping(own, device) if scope is Scope.CUBE else None)
+    held = holding(own, device)
+    return held if held or scope is not Scope.CUBE else sweeping(own, device, tensors[0].dtype)

@@ -10,6 +10,7 @@ from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.ops._axes import Shape
 from cubelet.ops._fft.stockham import LARGEST_PRIME
+from cubelet.ops._planning import power_down, power_up
 
 # The lines that a GPU's cube takes when they lie side by side, so that it reads whole sectors.
 NEIGHBOURS = 8
@@ -30,7 +31,7 @@ class Room(NamedTuple):
         wanted = length * (NEIGHBOURS if side_by_side and not self.in_lanes else 1)
         if wanted <= self.usual:
             return self.usual
-        return self.most if self.in_lanes else min(1 << (wanted - 1).bit_length(), self.most)
+        return self.most if self.in_lanes else min(power_up(wanted), self.most)
 
     def units(self, device: Device, capacity: int) -> int:
         if self.in_lanes:
@@ -40,7 +41,7 @@ class Room(NamedTuple):
 
 def room(device: Device, dtype: DType) -> Room:
     cell = 4 * dtype.itemsize * (device.plane_dim if device.is_simd else 1)
-    most = 1 << (device.max_shared_bytes // cell).bit_length() - 1
+    most = power_down(device.max_shared_bytes // cell)
     return Room(device.is_simd, min(_USUAL_BYTES[device.is_simd] // cell, most), most)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from cubelet.devices.device import Device
 from cubelet.lang.annotations import Comptime, Tensor
+from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.lang.values.storage import shared
@@ -16,10 +17,10 @@ from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape
 from cubelet.ops._copies import reshaped
 from cubelet.ops._normalisation.rows import Row, Streamed, held
-from cubelet.ops._normalisation.swept import Swept
+from cubelet.ops._normalisation.swept import Sweep, Swept
 from cubelet.ops._numbers import working_type
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import VECTOR_BYTES, interned
+from cubelet.ops._planning import VECTOR_BYTES, interned, power_up
 from cubelet.ops._staffing import by_lines, full_run, narrowed, run_length, team_of
 from cubelet.ops._teams import Scope, Tasks, Team
 from cubelet.runtime.placement import place
@@ -34,10 +35,12 @@ _FEW_LINES, _SMALL_SHARE = 16, 32
 _SHORT_SHARE = 8
 # A unit's share grows by this many elements at a time, so that lengths share kernels.
 _GRAIN = 4
-# The elements that a unit takes in each step of a sweep.
-_SWEPT_SHARE = 16
+# The elements that a cube takes in each step of a sweep.
+_SWEPT_STEP = 1 << 14
+# The shared memory that a cube leaves for joining its planes' states.
+_JOINING_BYTES = 4096
 # Passes must bring this much more parallelism, on lines at least this long.
-_LEAST_PARTS, _LONG_LINE = 64, 1 << 16
+_LEAST_PARTS, _LEAST_CUBES, _LONG_LINE = 64, 128, 1 << 16
 
 
 class Strategy(enum.Enum):
@@ -51,13 +54,14 @@ class Strategy(enum.Enum):
 class Holding:
     """Each member has `sure` runs at least, unless the line is `swept` in several steps.
 
-    `packed` lines are windows on one vector.
+    `packed` lines are windows on one vector. Shared memory has `room` for a swept one, or none.
     """
 
     team: Team
     sure: int
     packed: bool
     swept: bool = False
+    room: int = 0
 
 
 def _lines_in_runs(
@@ -74,7 +78,9 @@ def _lines_in_runs(
     source, target = (x, out) if plan.packed else (x[line], out[line])
     origin = tasks.number(line) * length if plan.packed else 0
     if plan.swept:
-        row: Row = Swept(plan.team, target, length, dtype, source, origin)
+        sweep = Sweep(plan.team, origin, length)
+        read = sweep.near(lambda j: source[j], x.dtype, plan.room)
+        row: Row = Swept(plan.team, target, length, dtype, sweep, read)
     else:
         window = (origin, length) if plan.packed else None
         row = held(plan.team, plan.sure, source, target, dtype, window)
@@ -102,13 +108,19 @@ def _in_one_vector(tensors: Sequence[Operand]) -> bool:
     return all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
 
 
-def sweeping(tensors: Sequence[Operand], device: Device) -> Holding:
+def sweeping(tensors: Sequence[Operand], device: Device, kept: DType | None = None) -> Holding:
+    """The first tensor decides the runs, and by default the type that is `kept` near."""
     x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
     packed = _in_one_vector(tensors) and length % run > 0
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
-    team = team_of(Scope.CUBE, device, run, max(_SWEPT_SHARE // run, 1), _MOST_UNITS)
-    return interned(Holding(team, 0, packed, swept=True))
+    size = (kept or x.dtype).itemsize
+    # With half of the memory each, two cubes share a processor: one loads while one computes.
+    rooms = ((device.max_shared_bytes // n - _JOINING_BYTES) // size for n in (2, 1))
+    room = next((room for room in rooms if room >= length + run), 0)
+    units = _USUAL_UNITS if room else _MOST_UNITS
+    team = team_of(Scope.CUBE, device, run, _SWEPT_STEP // units // run, units)
+    return interned(Holding(team, 0, packed, True, room))
 
 
 def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
@@ -120,7 +132,7 @@ def holding(tensors: Sequence[Operand], device: Device) -> Holding | None:
     length, run = x.shape[-1], full_run(x.dtype)
     nbytes = max(length - length % run, 1) * working_type(x.dtype).itemsize
     few = math.prod(x.shape[:-1]) <= _FEW_LINES
-    units = 1 << (-(-nbytes // (_SMALL_SHARE if few else _SHARE)) - 1).bit_length()
+    units = power_up(-(-nbytes // (_SMALL_SHARE if few else _SHARE)))
     if units <= device.plane_dim:
         scope, units = Scope.PLANE, 4 * device.plane_dim
     else:
@@ -167,7 +179,8 @@ def choose(x: Operand, target: Operand, streamer: Team, device: Device) -> Strat
 
 def idles(team: Team, lines: int, length: int, device: Device) -> bool:
     """Whether a team for each line would leave most of the device idle for long."""
-    few = _staffing.parts_wanted(team, lines, 1, device) >= _LEAST_PARTS
+    least = _LEAST_CUBES if team.scope is Scope.CUBE else _LEAST_PARTS
+    few = _staffing.parts_wanted(team, lines, 1, device) >= least
     return few and length * device.plane_dim >= _LONG_LINE * min(team.width, device.plane_dim)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cubelet.lang.annotations import Tensor
+from cubelet.lang.dtypes import DType
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
+from cubelet.lang.values.storage import shared
 from cubelet.ops._normalisation.rows import Function, Row, folding, in_runs
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item, Reducer
@@ -52,36 +53,47 @@ class Sweep:
 
     @func
     def map(self, read: Function, write: Callable[[Dynamic, Dynamic], None]) -> None:
-        """Writes what is read at each place. A step's reads come first, so that they overlap."""
+        """Writes what is read at each place. A step's reads come first, so that they overlap.
+
+        It goes backwards, as the cache may still have what a fold read last.
+        """
 
         def take(places: list[Dynamic]) -> None:
             for j, result in unroll([(j, read(j)) for j in places]):
                 write(j, result)
 
         team, (start, whole, stop, edge) = self.team, self._stretches()
-        for base in range(start, whole, team.step):
-            take(team.places(base))
         for first in range(whole + team.member * team.run, stop, team.width * team.run):
             take([first + k for k in range(team.run)])
         if edge < self.origin + self.length:
             take([edge])
+        for done in range(team.step, whole - start + 1, team.step):
+            take(team.places(whole - done))
+
+    @func
+    def near(self, read: Function, dtype: DType, room: int) -> Function:
+        """With `room` for the line and a run more, a `read` of a copy in shared memory."""
+        if not room:
+            return read
+        copy, base = shared(room, dtype), self.origin // self.team.run * self.team.run
+
+        def write(j: Dynamic, value: Dynamic) -> None:
+            copy[j - base] = value
+
+        self.map(read, write)
+        return lambda j: copy[j - base]
 
 
 @dataclass(frozen=True)
 class Swept(Row):
-    """The line starts at `origin` in both vectors."""
+    """`source` gives the element at a place of the sweep, as the target takes it."""
 
-    source: Tensor
-    origin: Dynamic
-
-    @property
-    @func
-    def _sweep(self) -> Sweep:
-        return Sweep(self.team, self.origin, self.length)
+    sweep: Sweep
+    source: Function
 
     @func
     def _read(self, j: Dynamic) -> Dynamic:
-        return cast(self.source[j], self.dtype)
+        return cast(self.source(j), self.dtype)
 
     @func
     def share(self, reducer: Reducer, of: Sequence[Function]) -> State:
@@ -91,7 +103,7 @@ class Swept(Row):
             value = self._read(j)
             return tuple(term(value) for term in of)
 
-        return self._sweep.fold(reducer, terms)
+        return self.sweep.fold(reducer, terms)
 
     @func
     def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
@@ -102,4 +114,4 @@ class Swept(Row):
         def write(j: Dynamic, result: Dynamic) -> None:
             self.target[j] = result
 
-        self._sweep.map(lambda j: function(self._read(j), j - self.origin), write)
+        self.sweep.map(lambda j: function(self._read(j), j - self.sweep.origin), write)

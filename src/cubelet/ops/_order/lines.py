@@ -10,7 +10,7 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.casts import cast
 from cubelet.ops._launching import kernel_for
-from cubelet.ops._planning import interned
+from cubelet.ops._planning import interned, power_down
 
 
 class Lines(NamedTuple):
@@ -56,4 +56,4 @@ def launch(
 
 def cube_units(device: Device) -> int:
     """The size of a GPU's cube: a power of two, and at most 32 planes."""
-    return min(256, 32 * device.plane_dim, 1 << device.max_cube_dim.bit_length() - 1)
+    return min(256, 32 * device.plane_dim, power_down(device.max_cube_dim))

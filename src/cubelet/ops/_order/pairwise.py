@@ -14,6 +14,7 @@ from cubelet.lang.values.positions import CUBE_DIM_X, CUBE_DIM_Y, CUBE_POS, UNIT
 from cubelet.lang.values.storage import shared
 from cubelet.ops._order.keys import Order
 from cubelet.ops._order.lines import Lines, launch
+from cubelet.ops._planning import power_up
 
 LONGEST = 128
 _UNITS = 128
@@ -49,7 +50,7 @@ def sort_lines(source: Lines, target: Lines, order: Order, device: Device) -> No
         across, room = device.plane_dim, LONGEST
     else:
         # Several lines share a plane. The odd room puts their keys in different banks.
-        across = 1 << (length - 1).bit_length()
+        across = power_up(length)
         room = across | 1
     down = max(_UNITS // across, 1)
     launch(_sort, -(-count // down), (across, down), _Plan(order, room), source, target)

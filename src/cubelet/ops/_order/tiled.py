@@ -31,6 +31,7 @@ from cubelet.lang.values.positions import (
 from cubelet.lang.values.storage import shared
 from cubelet.ops._order.keys import Order, digit_of
 from cubelet.ops._order.lines import Lines, cube_units, launch
+from cubelet.ops._planning import power_up
 from cubelet.std.bits import popcount
 from cubelet.std.cubes import cube_exclusive_sum
 
@@ -220,7 +221,7 @@ def _move(
 def sort_lines(source: Lines, target: Lines, bits: int, plan: Plan, device: Device) -> None:
     """The cube is the smallest that holds a line, of a few sizes."""
     count, length = source.shape
-    room = 1 << (length - 1).bit_length()
+    room = power_up(length)
     units = min(max(room // min(8, plan.items), device.plane_dim), plan.units)
     plan = Plan(plan.order, plan.labels, plan.width, units, min(-(-room // units), plan.items))
     launch(_sort, count, units, plan, source, target, bits)

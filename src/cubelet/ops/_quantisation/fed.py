@@ -34,7 +34,7 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._batches import unravel
-from cubelet.ops._planning import VECTOR_BYTES, interned, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, power_down, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
 from cubelet.ops._teams import choose, tree
@@ -79,7 +79,7 @@ def feeding(
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     steps = -(-depth // (_QUAD * _QUAD * run * format.per_byte))
     planes = max(min(room // strips, steps, _MOST_PLANES // strips), 1)
-    return interned(Feeding(format, rows, columns, 1 << planes.bit_length() - 1, run))
+    return interned(Feeding(format, rows, columns, power_down(planes), run))
 
 
 @func

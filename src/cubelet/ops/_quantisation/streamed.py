@@ -27,7 +27,7 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._batches import unravel
-from cubelet.ops._planning import VECTOR_BYTES, interned, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, power_down, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
 
@@ -71,7 +71,7 @@ def streaming(
     steps = depth // (run * format.per_byte * device.plane_dim)
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
     planes = max(min(room, steps, _MOST_PLANES, device.max_cube_dim // device.plane_dim), 1)
-    return interned(Streaming(format, rows, columns, 1 << planes.bit_length() - 1, 1, 1, run))
+    return interned(Streaming(format, rows, columns, power_down(planes), 1, 1, run))
 
 
 @func

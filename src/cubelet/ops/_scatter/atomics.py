@@ -28,7 +28,7 @@ from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import divisors, unravel
 from cubelet.ops._indices import checked
 from cubelet.ops._launching import kernel_for
-from cubelet.ops._planning import processors
+from cubelet.ops._planning import power_down, processors
 from cubelet.ops._scatter.problem import MOST_STEPS, Problem, key_at
 from cubelet.ops._scatter.rules import Rule
 from cubelet.runtime.kernel import kernel
@@ -200,7 +200,7 @@ def in_shared_memory(problem: Problem) -> None:
     together = max(min(slabs, capacity // bins, _LEAST_GROUP // terms), 1)
     window, group = together * bins, together * terms
     copies = min(_MOST_COPIES, capacity // window, max(group // (4 * window), 1))
-    spans, copies = (2 * window, 32 * MOST_STEPS), 1 << copies.bit_length() - 1
+    spans, copies = (2 * window, 32 * MOST_STEPS), power_down(copies)
     _launch(_scatter_shared, problem, group, spans, window, copies, capacity)
 
 

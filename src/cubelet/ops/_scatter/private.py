@@ -18,7 +18,7 @@ from cubelet.ops._copies import fill
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._map import map_into
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import processors
+from cubelet.ops._planning import power_down, processors
 from cubelet.ops._scatter.batches import Owners
 from cubelet.ops._scatter.loops import Places, Share, scatter_batches
 from cubelet.ops._scatter.problem import Problem
@@ -56,7 +56,7 @@ def _merged(old: Dynamic, new: Dynamic, function: Dynamic) -> Dynamic:
 
 
 def _power_of_two(most: int) -> int:
-    return 1 << max(most, 1).bit_length() - 1
+    return power_down(most)
 
 
 def _copy_size(span: int, rule: Rule) -> int:
