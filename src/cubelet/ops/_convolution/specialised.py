@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,8 +63,8 @@ class _Work(NamedTuple):
     """The images have the axes (group, *pixel, channel), and the first only if `grouped`.
 
     The weights have (group, *taps as one, filter, channel). `tasks` divides a task's number into
-    (group, pair of strips, tile of filters), and `strips` and `taps` divide theirs
-    into a coordinate for each axis of a pixel.
+    (group, pair of strips, tile of filters). `strips` and `taps` divide theirs into a coordinate
+    for each axis of a pixel. With `phases`, `x` is as `_by_phase` gives it.
     """
 
     x: Tensor
@@ -71,6 +72,7 @@ class _Work(NamedTuple):
     y: Tensor
     bias: Tensor | None
     slides: tuple[Slide, ...]
+    phases: Shape | None
     task_count: int
     tasks: tuple[FastDivmod | None, ...]
     strips: tuple[FastDivmod | None, ...]
@@ -84,15 +86,26 @@ class _Work(NamedTuple):
 
     @func
     def position(self, pixel: tuple[Dynamic, ...], tap: Dynamic) -> list[Dynamic]:
-        axes = zip(self.slides, pixel, unravel(tap, self.taps), strict=True)
-        return [slide.origin + p * slide.stride + t * slide.dilation for slide, p, t in axes]
+        taps = zip(self.slides, unravel(tap, self.taps), strict=True)
+        axes = list(
+            zip(self.slides, pixel, [s.origin + t * s.dilation for s, t in taps], strict=True)
+        )
+        if self.phases is None:
+            return [p * slide.stride + shift for slide, p, shift in axes]
+        moves = zip(axes, self.phases, strict=True)
+        phase = sum(shift % slide.stride * step for (slide, _, shift), step in moves)
+        return [phase, *(p + shift // slide.stride for slide, p, shift in axes)]
+
+
+@func
+def _window(image: Tensor, start: Dynamic, box: Shape) -> Dynamic:
+    return image.layout().slice(start, (1,) * (image.ndim - len(box)) + box)
 
 
 def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
     taps, filters, channels = work.w.shape[1:]
     depth = plan.depth
-    box = (1,) * plan.grouped + plan.box
-    patches = work.x, work.x.layout().slice((0,) * work.x.ndim, (*box, depth))
+    patches = work.x, _window(work.x, (0,) * work.x.ndim, (*plan.box, depth))
     weights = rolling(work.w, (plan.columns, depth))
     sources, chunks = (weights, *[patches] * _STRIPS), ceil_div(channels, depth)
     pipe = pipeline(plan.stages, *sources, producers=_PLANES, consumers=(_PLANES,) * _STRIPS)
@@ -125,7 +138,7 @@ def _specialised(work: _Work, plan: Comptime[_Plan]) -> None:
         if (bias := work.bias) is not None:
             sums = sums.map(lambda _, j, v: v + bias[group * filters + min(left + j, filters - 1)])
         start = *[group] * plan.grouped, *pixel, left
-        sums.matrix.store_async(work.y, work.y.layout().slice(start, (*box, plan.columns)))
+        sums.matrix.store_async(work.y, _window(work.y, start, (*plan.box, plan.columns)))
 
     consumers = [(_PLANES, functools.partial(consume, strip)) for strip in range(_STRIPS)]
     roles(*consumers, (_PLANES, produce))
@@ -145,11 +158,39 @@ def _flattened(of: Correlation) -> Correlation:
     return of if x is None or y is None else dataclasses.replace(of, x=x, w=w, y=y, slides=())
 
 
-@functools.lru_cache(maxsize=1024)
-def _best_box(pixels: Shape, slides: tuple[Slide, ...]) -> tuple[float, Shape]:
+def _has_phases(of: Correlation) -> bool:
+    """Whether `x` has strides to split by, which divide it, and an axis to spare."""
+    axes = zip(of.x.shape[1:], of.slides, strict=False)
+    whole = not any(size % slide.stride for size, slide in axes)
+    spare = of.groups == 1 and of.x.ndim < _MOST_AXES
+    return whole and spare and any(slide.stride > 1 for slide in of.slides)
+
+
+def _by_phase(of: Correlation) -> tuple[Operand, Shape]:
+    """A view of the positions a stride apart, after a first axis that says where they begin.
+
+    Also what a position further along each axis of a pixel adds on that first one.
+    """
+    *pixel, channels = of.x.shape
+    strides = 1, *(slide.stride for slide in of.slides)
+    steps = [step * (stride > 1) for step, stride in zip(of.x.strides, strides, strict=False)]
+    unit = math.gcd(*steps)
+    reach = sum(step * (stride - 1) for step, stride in zip(steps, strides, strict=True))
+    shape = reach // unit + 1, *map(operator.floordiv, pixel, strides), channels
+    view = of.x.strided(shape, (unit, *map(operator.mul, of.x.strides, strides), 1))
+    return view, tuple(step // unit for step in steps)
+
+
+def _box_of(of: Correlation) -> tuple[float, Shape]:
     """How full strips can be, and the box for that. A window can follow only a stride of 1."""
+    phased = _has_phases(of)
+    return _best_box(of.y.shape[:-1], (True, *(phased or s.stride == 1 for s in of.slides)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_box(pixels: Shape, followed: tuple[bool, ...]) -> tuple[float, Shape]:
     powers = [1 << k for k in range(_ROWS.bit_length())]
-    sides = (powers if slide.stride == 1 else [1] for slide in (_STILL, *slides))
+    sides = (powers if free else [1] for free in followed)
     boxes = (box for box in itertools.product(*sides) if math.prod(box) == _ROWS)
     # Of equals, the first lies most along the innermost axes.
     box = min(boxes, key=lambda box: math.prod(_strips(pixels, box)))
@@ -166,7 +207,7 @@ def suits(of: Correlation) -> bool:
         return False
     of = _flattened(of)
     aligned = not any(n * dtype.itemsize % CHUNK_BYTES for n in (of.channels, of.filters))
-    filled = _best_box(of.y.shape[:-1], of.slides)[0] * _fill(of.channels, _DEPTHS[-1])
+    filled = _box_of(of)[0] * _fill(of.channels, _DEPTHS[-1])
     # The engine's time goes by rows, and doubles for those that are not whole sectors.
     wide = of.channels in (32, 48) or of.channels >= _DEPTHS[-1]
     return aligned and wide and filled >= _LEAST_FILL and of.x.ndim + (of.groups > 1) <= _MOST_AXES
@@ -199,7 +240,7 @@ def forward(of: Correlation) -> None:
     result, x = of.y, _for_engine(of.x) or contiguous(of.x)
     y = result if result.strides[-1] == 1 else result.new(result.shape)
     of = _flattened(dataclasses.replace(of, x=x, y=y))
-    _, box = _best_box(of.y.shape[:-1], of.slides)
+    (_, box), (x, phases) = _box_of(of), _by_phase(of) if _has_phases(of) else (of.x, None)
 
     def arranged(image: Operand) -> Dynamic:
         image = split_groups(image, -1, of.groups) if of.groups > 1 else image
@@ -212,18 +253,19 @@ def forward(of: Correlation) -> None:
     plan = _plan(of, box, pairs)
     tasks = of.groups, pairs, -(-of.filters // plan.columns)
     work = _Work(
-        arranged(of.x),
+        arranged(x),
         w.move(1, 2).value,
         arranged(of.y),
         of.bias and of.bias.value,
         (_STILL, *of.slides),
+        phases,
         math.prod(tasks),
         divisors(tasks),
         divisors(strips),
         divisors((1, *of.taps)),
     )
     cubes = min(work.task_count, processors(of.device))
-    kernel = kernel_for(_specialised, (plan, of.x.dtype, of.x.ndim))
+    kernel = kernel_for(_specialised, (plan, x.dtype, x.ndim))
     kernel[cubes, Planes((_STRIPS + 1) * _PLANES)](work, plan)
     if y is not result:
         copy_into(result, y)
