@@ -82,6 +82,18 @@ def test_lines_may_have_several_axes(device, length, scales):
     np.testing.assert_allclose(softmax(xp, x * scale).numpy(), wanted, rtol=2e-5)
 
 
+@pytest.mark.full
+def test_many_reductions_of_a_long_line_fit_in_shared_memory(device):
+    if not device.supports(cb.f64):
+        pytest.skip("no f64")
+    (host,) = randoms((3, 9001), dtype=np.float16)
+    found = xp.astype(own(host)[0], xp.float64)
+    for _ in range(18):
+        found = found - xp.max(found, axis=-1, keepdims=True)
+    wanted = host.astype(np.float64) - host.max(axis=-1, keepdims=True)
+    np.testing.assert_array_equal(found.numpy(), wanted)
+
+
 def test_a_long_line_gives_the_first_of_its_equal_maxima(device):
     host = np.zeros((3, 40_003), np.float32)
     host[:, [0, 9, 20_000, -1]] = 1

@@ -57,7 +57,8 @@ class Tasks:
         """The row-major position of an index."""
         found = index[0]
         for at, size in zip(index[1:], self.sizes[1:], strict=True):
-            found = found * size.divisor + at if size is not None else found
+            assert size is not None
+            found = found * size.divisor + at
         return found
 
 

@@ -56,12 +56,12 @@ class _Separate(Rewriter):
         a, b = a % step, b % step
         if op.kind is ops.ADD:
             self.residues[op.result] = step, (a + b) % step
-        elif (a or b) and (op.kind is ops.XOR or self.is_positive(op)):
+        elif (a or b) and (op.kind is ops.XOR or self.rounds_down(op)):
             self.lows[op] = a, b
             if op.kind is not ops.QUOTIENT:
                 self.residues[op.result] = step, a ^ b
 
-    def is_positive(self, division: Op) -> bool:
+    def rounds_down(self, division: Op) -> bool:
         (least, _), (divisor, _) = self.ranges.numbers(division)
         return least >= 0 and divisor > 0
 

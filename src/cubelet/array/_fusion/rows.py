@@ -335,7 +335,11 @@ def launch(
     scope = _staffing.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
     along = [first] + [x for x, varying in zip(tensors, varies, strict=True) if varying]
     options: tuple[object, ...]
-    if plan := len(sizes) == 1 and scope is not Scope.UNIT and _in_runs(along, scope, device):
+    if (
+        plan := len(sizes) == 1
+        and scope is not Scope.UNIT
+        and _in_runs(formula, along, scope, device)
+    ):
         flat = tuple(
             plan.packed and v and any(x.strides[:-1]) for x, v in zip(tensors, varies, strict=True)
         )
@@ -354,7 +358,9 @@ def launch(
     run(values[:count], values[count:], tuple(numbers), tasks, length, *options)
 
 
-def _in_runs(tensors: Sequence[Operand], scope: Scope, device: Device) -> Holding | None:
+def _in_runs(
+    formula: Formula, tensors: Sequence[Operand], scope: Scope, device: Device
+) -> Holding | None:
     """A tensor that all the lines share need not lie as the others do."""
     if device.is_simd:
         return None
@@ -363,5 +369,7 @@ def _in_runs(tensors: Sequence[Operand], scope: Scope, device: Device) -> Holdin
     narrowest = min(own, key=lambda x: max(x.dtype.itemsize, 4 * (not x.dtype.is_float)))
     aligned = not narrowest.argument.address % VECTOR_BYTES
     own = [narrowest if aligned else tensors[0], *own]
-    held = holding(own, device)
-    return held if held or scope is not Scope.CUBE else sweeping(own, device, tensors[0].dtype)
+    if (held := holding(own, device)) or scope is not Scope.CUBE:
+        return held
+    states = together(formula, formula.reductions).types
+    return sweeping(own, device, tensors[0].dtype, sum(max(t.itemsize, 4) for t in states))

@@ -226,6 +226,7 @@ def _plans(device: Device, dtype: DType, sums: DType) -> Iterator[Plan]:
         rows, columns = (n * share.tile[k] * share.tiles[k] for k, n in enumerate((down, across)))
         planes = down * across // (device.plane_dim if share.by_units else 1)
         # Each line may be padded, and each row and column has an offset or a place in a table.
+        # Only a device with a copy engine has rings for the stores, and it has room for them.
         line = depth * dtype.itemsize + CHUNK_BYTES + (8 if share.by_units else 40)
         needed = (rows + columns) * line + depth * CHUNK_BYTES
         if needed <= device.max_shared_bytes and planes * device.plane_dim <= device.max_cube_dim:

@@ -182,7 +182,7 @@ def _by_phase(of: Correlation) -> tuple[Operand, Shape]:
 
 
 def _box_of(of: Correlation) -> tuple[float, Shape]:
-    """How full strips can be, and the box for that. A window can follow only a stride of 1."""
+    """How full strips can be, and the box for that. A window follows a stride only by phase."""
     phased = _has_phases(of)
     return _best_box(of.y.shape[:-1], (True, *(phased or s.stride == 1 for s in of.slides)))
 
@@ -238,6 +238,8 @@ def _plan(of: Correlation, box: Shape, pairs: int) -> _Plan:
 def forward(of: Correlation) -> None:
     """Tensors that the engine cannot take go through channels-last copies."""
     result, x = of.y, _for_engine(of.x) or contiguous(of.x)
+    if _has_phases(of) and math.gcd(*x.strides[:-1]) < of.channels:
+        x = contiguous(x)
     y = result if result.strides[-1] == 1 else result.new(result.shape)
     of = _flattened(dataclasses.replace(of, x=x, y=y))
     (_, box), (x, phases) = _box_of(of), _by_phase(of) if _has_phases(of) else (of.x, None)

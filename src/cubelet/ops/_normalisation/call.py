@@ -37,9 +37,10 @@ _SHORT_SHARE = 8
 _GRAIN = 4
 # The elements that a cube takes in each step of a sweep.
 _SWEPT_STEP = 1 << 14
-# The shared memory that a cube leaves for joining its planes' states.
+# The shared memory that a cube leaves for a driver, and for joining the states of a library norm.
 _JOINING_BYTES = 4096
-# Passes must bring this much more parallelism, on lines at least this long.
+# Passes must bring this much more parallelism, on lines at least this long. A sweep has large
+# cubes and whole vectors, so it is still the quicker with fewer lines.
 _LEAST_PARTS, _LEAST_CUBES, _LONG_LINE = 64, 128, 1 << 16
 
 
@@ -108,15 +109,21 @@ def _in_one_vector(tensors: Sequence[Operand]) -> bool:
     return all(v.is_contiguous and not v.argument.address % VECTOR_BYTES for v in tensors)
 
 
-def sweeping(tensors: Sequence[Operand], device: Device, kept: DType | None = None) -> Holding:
-    """The first tensor decides the runs, and by default the type that is `kept` near."""
+def sweeping(
+    tensors: Sequence[Operand], device: Device, kept: DType | None = None, state_bytes: int = 0
+) -> Holding:
+    """The first tensor decides the runs, and by default the type that is `kept` near.
+
+    Its planes may have further states to join, each of so many bytes in all.
+    """
     x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
     packed = _in_one_vector(tensors) and length % run > 0
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
     size = (kept or x.dtype).itemsize
+    taken = _JOINING_BYTES + state_bytes * team_of(Scope.CUBE, device, 1, 1, _USUAL_UNITS).planes
     # With half of the memory each, two cubes share a processor: one loads while one computes.
-    rooms = ((device.max_shared_bytes // n - _JOINING_BYTES) // size for n in (2, 1))
+    rooms = ((device.max_shared_bytes // n - taken) // size for n in (2, 1))
     room = next((room for room in rooms if room >= length + run), 0)
     units = _USUAL_UNITS if room else _MOST_UNITS
     team = team_of(Scope.CUBE, device, run, _SWEPT_STEP // units // run, units)

@@ -55,10 +55,6 @@ def _merged(old: Dynamic, new: Dynamic, function: Dynamic) -> Dynamic:
     return function(old, new)
 
 
-def _power_of_two(most: int) -> int:
-    return power_down(most)
-
-
 def _copy_size(span: int, rule: Rule) -> int:
     """Small copies are kept apart. Large ones seldom meet at their ends."""
     gap = _APART_BYTES // rule.partial_type.itemsize
@@ -70,7 +66,7 @@ def _parts(problem: Problem, span: int, loops: int) -> int:
     rule = problem.rule
     if not rule.has_identity:
         return 1
-    return _power_of_two(
+    return power_down(
         min(
             1 + _SCRATCH_BYTES // (_copy_size(span, rule) * rule.partial_type.itemsize),
             problem.src.size // max(loops * _LEAST_TERMS, _TERMS_A_BIN * span),
@@ -84,7 +80,7 @@ def _owners(problem: Problem, loops: int) -> Owners:
     size, columns = problem.out.dtype.itemsize, problem.src.shape[-1] if problem.has_rows else 1
     step = abs(problem.out.strides[problem.axis])
     reach = problem.bins * step
-    count = _power_of_two(
+    count = power_down(
         min(
             processors(problem.device) // loops,
             problem.src.size // loops // _LEAST_TERMS,

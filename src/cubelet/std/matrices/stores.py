@@ -66,8 +66,8 @@ def store_async(holding: Holding, parts: Parts, window: Window, place: Placing) 
     def part_of_window(top: Index, left: int) -> Window:
         offsets, sizes = list(window.offsets), list(window.sizes)
         starts = [Index(left)]
-        for size in box[:0:-1]:
-            top, starts = top // size, [top % size, *starts]
+        for side in box[:0:-1]:
+            top, starts = top // side, [top % side, *starts]
         for axis, start, length in zip(axes, (top, *starts), (*strip, panel), strict=True):
             offsets[axis], sizes[axis] = offsets[axis] + start, Index(length)
         return dataclasses.replace(window, offsets=tuple(offsets), sizes=tuple(sizes))
