@@ -44,7 +44,7 @@ def main() -> None:
     if unknown := set(options.cases) - set(known):
         parser.error(f"there is no case named {unknown.pop()!r}")
     measure.report.path = options.record
-    wanted, sizes, rounds = set(options.cases), 1 if options.quick else 5, 7
+    wanted, sizes, rounds = set(options.cases), 1 if options.quick else None, 7
     if options.device in (None, "cpu"):
         if not wanted or wanted & set(cpu.CASES):
             cpu.run(wanted, sizes, rounds)
