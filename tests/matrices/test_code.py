@@ -73,6 +73,20 @@ def test_two_sums_are_narrowed_by_one_instruction(dtype):
     assert f"cvt.rn.{dtype}x2.f32" in code_of("cuda-sm90", *MATMUL, dtype)
 
 
+def test_a_stores_cases_share_their_words_and_each_row_one_address():
+    @cb.kernel
+    def convert(x, out):
+        window = x.layout().slice((cb.CUBE_POS * 16, 0), (16, 64))
+        matrix = cb.Matrix.load(x, window, shape=(16, 64), role="acc")
+        matrix.store(out, out.layout().slice((cb.CUBE_POS * 16, 0), (16, 64)))
+
+    x, out = (aligned(np.zeros((32, 64), dtype)) for dtype in ("f4", "f2"))
+    code = convert[2, 32].compile(x, out, target="cuda-sm90").code
+    before, after = code.split("*(u32*)&out_at", 1)
+    assert before.count("= to_f16x2(") == 16 and "to_f16" not in after
+    assert after.count("*(u32*)&out_at") == 15
+
+
 @pytest.mark.parametrize(("last", "waits"), [(cb.f16, 1), (cb.tf32, 2)])
 def test_products_of_one_shape_that_add_to_one_another_are_waited_for_once(last, waits):
     @cb.kernel

@@ -120,6 +120,9 @@ class Spread(Holding):
 
         values = self.unpack(parts)
         with sharing():
+            if self.kind == "mma" and self.dtype.itemsize == 2 and not len(values) % 2:
+                pairs = zip(values[::2], values[1::2], strict=True)
+                values = [half for pair in pairs for half in _as_halves(pair)]
             self.once(lambda: window.by_cases(place, write))
 
     def read(self, tile: SharedTile) -> Parts:
@@ -156,6 +159,19 @@ class Spread(Holding):
 
     def matches(self, other: Holding) -> bool:
         return isinstance(other, Spread) and other.turned == self.turned
+
+
+def _as_halves(pair: Sequence[Value]) -> list[Value]:
+    """The same two values, taken from one word.
+
+    A store's cases then share the words. Each would otherwise narrow the sums in its own way, and
+    the driver would keep both results, in more registers than a large matrix leaves.
+    """
+    cast, type, shift = current().builder.cast, pair[0].type, const(types.U32, 16)
+    low, high = (cast(emit(ops.BITCAST, v, type=types.U16), types.U32) for v in pair)
+    word = emit(ops.OR, low, emit(ops.SHL, high, shift))
+    halves = word, emit(ops.SHR, word, shift)
+    return [emit(ops.BITCAST, cast(half, types.U16), type=type) for half in halves]
 
 
 def _fold(values: Sequence[Value], how: Reduction) -> Value:

@@ -11,11 +11,11 @@ import functools
 
 from cubelet.ir import ops, types
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
-from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value
+from cubelet.ir.nodes import Function, Op, Operation, Param, Storage, Value, integer
 from cubelet.ir.queries import split_offset
-from cubelet.ir.types import BOOL, U8, Space, Type
+from cubelet.ir.types import BOOL, U8, U32, Space, Type
 from cubelet.targets.clike.printer import Spelling
-from cubelet.targets.cuda.values import Values, held, reinterpret
+from cubelet.targets.cuda.values import Values, held, made_from, reinterpret
 
 _PACK = "template <class T, int N> struct alignas(N * sizeof(T)) Pack { T at[N]; };"
 _UPDATES = {
@@ -37,9 +37,20 @@ def stored(type: Type) -> Type:
     return U8 if type is BOOL else held(type)
 
 
-def _split(op: Op) -> tuple[Value, int]:
+def _split(op: Op) -> tuple[Value, Value, int]:
+    """An access's memory, and its offset as a start and a constant.
+
+    Whole words of narrower elements are found from those. The shift to a word's number would hide
+    the constant, and every access would then have an address of its own.
+    """
     memory, offset = op.operands[:2]
-    return split_offset(offset) if memory.memory.space is Space.GLOBAL else (offset, 0)
+    if memory.memory.space is not Space.GLOBAL:
+        return memory, offset, 0
+    narrow, shift = made_from(memory, ops.WORDS), offset.made_by(ops.SHR)
+    if narrow and shift and op.kind is not ops.ATOMIC:
+        assert narrow.memory.element.size << (integer(shift[1]) or 0) == U32.size
+        memory, offset = narrow, shift[0]
+    return memory, *split_offset(offset)
 
 
 class Memory:
@@ -64,7 +75,7 @@ class Memory:
     def _share_pointers(self, function: Function) -> None:
         """Name each address that many accesses start from. NVRTC would redo it in every branch."""
         accesses = (op for op in function.body.walk() if op.kind in (ops.LOAD, ops.STORE))
-        starts = collections.Counter((op.operands[0], _split(op)[0]) for op in accesses)
+        starts = collections.Counter(_split(op)[:2] for op in accesses)
         for (memory, start), count in starts.items():
             if count >= _FEWEST_SHARING and isinstance(memory, Param) and start.op is not None:
                 self.values.sequels[start.op].append(functools.partial(self._point, memory, start))
@@ -102,12 +113,14 @@ class Memory:
         return f"((u32*)((u8*){memory} - (u64({memory}) & 3)))"
 
     def _element(self, op: Op) -> str:
-        values, memory, (start, beyond) = self.values, op.operands[0], _split(op)
+        values, (memory, start, beyond) = self.values, _split(op)
         if pointer := self._pointers.get((memory, start)):
-            return f"{pointer}[{beyond}]"
-        if beyond:
-            return f"({values[memory]} + {values[start]})[{beyond}]"
-        return f"{values[memory]}[{values[start]}]"
+            element = f"{pointer}[{beyond}]"
+        elif beyond:
+            element = f"({values[memory]} + {values[start]})[{beyond}]"
+        else:
+            element = f"{values[memory]}[{values[start]}]"
+        return element if memory is op.operands[0] else f"*(u32*)&{element}"
 
     def _pack(self, op: Op) -> str:
         self.values.require(_PACK)
