@@ -40,6 +40,8 @@ def test_axes_are_permuted(device, draw):
         ((17, 40), "?"),
         ((1501, 3), "f4"),
         ((2, 15, 301), "u1"),
+        ((575, 70), "f4"),
+        ((2, 513, 33), BF16),
     ],
 )
 def test_matrices_are_transposed_in_tiles(device, draw, shape, dtype):

@@ -12,6 +12,8 @@ T = TypeVar("T", bound=Hashable)
 
 # The widest access of a GPU's unit, and so the alignment that a plan may depend on.
 VECTOR_BYTES = 16
+# A line of a GPU's cache, and the least part of one that goes to or from memory.
+LINE_BYTES, SECTOR_BYTES = 128, 32
 # Assumed of a GPU whose driver does not say.
 _PROCESSORS = 64
 

@@ -22,6 +22,7 @@ from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import by_stride, divisors, merged, unravel
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
+from cubelet.ops._planning import SECTOR_BYTES
 from cubelet.runtime.placement import place
 from cubelet.std.division import FastDivmod
 
@@ -31,6 +32,9 @@ _SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
 # On a GPU a matrix with a side shorter than this goes in strips, if it has this many elements.
 _WIDEST_STRIP, _LEAST_STRIP = 16, 1024
 _STRIP_UNITS, _STRIP_WAYS = 256, 4
+# Rows are written in whole sectors if they are so long that a further tile costs little. Bytes are
+# not, as their time goes on instructions.
+_LEAST_TO_LEAD = 512
 
 
 @intrinsic
@@ -39,32 +43,59 @@ def converted(value: Dynamic, dtype: DType) -> Dynamic:
 
 
 def _through_shared(
-    source: Tensor, target: Tensor, tiles: tuple[FastDivmod | None, ...], side: Comptime[int]
+    source: Tensor,
+    target: Tensor,
+    tiles: tuple[FastDivmod | None, ...],
+    side: Comptime[int],
+    lead: Comptime[int],
 ) -> None:
+    """With a `lead`, each row's part begins early, on a multiple of that in the target's memory.
+
+    No two planes then write to one sector of the cache.
+    """
     *batch, down, across = unravel(CUBE_POS, tiles)
-    top, left, (rows, columns) = down * side, across * side, target.shape[-2:]
+    top, left, (rows, columns) = down * side, across * side - lead, target.shape[-2:]
     # The extra column puts the elements of a column in different banks.
-    tile = shared((side, side + 1), target.dtype)
+    tile = shared((lead + side, side + 1), target.dtype)
     line, along = divmod(UNIT_POS, side)
-    steps = list(range(0, side, CUBE_DIM // side))
-    whole = (top + side <= rows) & (left + side <= columns)
+    steps = list(range(0, lead + side, CUBE_DIM // side))
+    whole = (top + side <= rows) & (left >= 0) & (left + lead + side <= columns)
     if whole:
-        first = source[*batch, top + along, left + line :]
-        values = [first[k] for k in steps]
+        values = [source[*batch, top + along, left + line + k] for k in steps]
     else:
-        # Past the edge it reads the last element again, so that no branch holds back the loads.
+        # Past an edge it reads the nearest element again, so that no branch holds back the loads.
         i = min(top + along, rows - 1)
-        values = [source[*batch, i, min(left + line + k, columns - 1)] for k in steps]
+        values = [source[*batch, i, min(max(left + line + k, 0), columns - 1)] for k in steps]
     for k, value in zip(steps, values, strict=True):
         tile[line + k, along] = converted(value, target.dtype)
     sync_cube()
+
+    def column(i: Dynamic) -> Dynamic:
+        start = sum(k * step for k, step in zip((*batch, top + i), target.strides, strict=False))
+        return along + lead - start % max(lead, 1)
+
     if whole:
-        own = target[*batch, top + line :, left + along]
-        for k, value in [(k, tile[along, line + k]) for k in steps]:
-            own[k] = value
-    elif left + along < columns:
+        own = [(line + k, column(line + k)) for k in steps if k < side]
+        for i, j, value in [(i, j, tile[j, i]) for i, j in own]:
+            target[*batch, top + i, left + j] = value
+    else:
         for i in range(line, min(side, rows - top), CUBE_DIM // side):
-            target[*batch, top + i, left + along] = tile[along, i]
+            if 0 <= left + (j := column(i)) < columns:
+                target[*batch, top + i, left + j] = tile[j, i]
+
+
+def _copy_squares(target: Operand, source: Operand, device: Device) -> None:
+    (*batch, rows, columns), size = target.shape, target.dtype.itemsize
+    room = device.max_shared_bytes // 2 // max(size, 4)
+    side = next((n for n in _SIDES if n * (n + 1) <= room and n <= min(rows, columns)), _SIDES[-1])
+    splits = any(step * size % SECTOR_BYTES for step in target.strides[:-1])
+    leads = splits and size > 1 and columns >= _LEAST_TO_LEAD
+    lead = max(SECTOR_BYTES // size, _LINES_AT_ONCE) * leads
+    tiles = (*batch, -(-rows // side), -(-(columns + lead) // side))
+    kernel = kernel_for(_through_shared, (side, lead, len(tiles), source.dtype, target.dtype))
+    kernel[math.prod(tiles), min(_LINES_AT_ONCE * side, device.max_cube_dim)](
+        source.value, target.value, divisors(tiles), side, lead
+    )
 
 
 def _in_strips(
@@ -136,6 +167,14 @@ def _through_registers(
                 move(top, left, lambda i, j: (i < rows) & (j < columns))
 
 
+def _copy_in_registers(target: Operand, source: Operand, device: Device) -> None:
+    tiles = (*target.shape[:-2], *(-(-size // _SIMD_SIDE) for size in target.shape[-2:]))
+    kernel = kernel_for(_through_registers, (len(tiles), source.dtype, target.dtype))
+    kernel[math.prod(tiles), device.plane_dim](
+        source.value, target.value, divisors(tiles), _SIMD_SIDE
+    )
+
+
 def tiled_copy(target: Operand, source: Operand) -> bool:
     """Copy, if tiles suit these tensors."""
     if source.strides == target.strides or min(*source.strides, *target.strides) < 0:
@@ -155,18 +194,6 @@ def tiled_copy(target: Operand, source: Operand) -> bool:
     target, source = (
         x.strided(sizes, each).move(inner, -2) for x, each in ((target, writes), (source, reads))
     )
-    if strips:
-        _copy_strips(target, source, device)
-        return True
-    if device.is_simd:
-        function, side, units = _through_registers, _SIMD_SIDE, device.plane_dim
-    else:
-        room = device.max_shared_bytes // 2 // max(target.dtype.itemsize, 4)
-        side = next(
-            (n for n in _SIDES if n * (n + 1) <= room and n <= min(target.shape[-2:])), _SIDES[-1]
-        )
-        function, units = _through_shared, min(_LINES_AT_ONCE * side, device.max_cube_dim)
-    tiles = (*target.shape[:-2], *(-(-size // side) for size in target.shape[-2:]))
-    kernel = kernel_for(function, (side, len(tiles), source.dtype, target.dtype))
-    kernel[math.prod(tiles), units](source.value, target.value, divisors(tiles), side)
+    copy = _copy_strips if strips else _copy_in_registers if device.is_simd else _copy_squares
+    copy(target, source, device)
     return True

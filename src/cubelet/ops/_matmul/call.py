@@ -18,7 +18,7 @@ from cubelet.ops._matmul import partitioned, plans, thin, whole
 from cubelet.ops._matmul.plans import Plan, Problem, Schedule
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
 from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
-from cubelet.ops._planning import processors
+from cubelet.ops._planning import LINE_BYTES, processors
 from cubelet.ops._recipes import Recipes
 from cubelet.ops._results import (
     as_kind_of,
@@ -205,7 +205,7 @@ def _as_it_is(x: TensorArgument, dtype: DType, deep: int) -> bool:
 
 
 def _straddles(x: TensorArgument) -> bool:
-    return max(x.strides[-2:]) * x.dtype.itemsize % plans.LINE_BYTES != 0
+    return max(x.strides[-2:]) * x.dtype.itemsize % LINE_BYTES != 0
 
 
 def _operand(
@@ -217,7 +217,7 @@ def _operand(
     tile, axis, turned = (1, 1), contiguous_axis(x), False
     if plan.schedule is Schedule.SPECIALISED and 0 not in shape:
         turned = deep == -2 and (dtype.itemsize != 2 or axis == deep)
-        suits, tile = _as_it_is(x, dtype, deep), (1, plans.LINE_BYTES // dtype.itemsize)
+        suits, tile = _as_it_is(x, dtype, deep), (1, LINE_BYTES // dtype.itemsize)
     else:
         fed = plan.schedule is Schedule.DIRECT and 0 not in shape
         if plan.pads:

@@ -12,7 +12,7 @@ from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES, PAIRED_CUBES
 from cubelet.lang.dtypes import DType, f32
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._planning import LINE_BYTES, interned, processors
 from cubelet.std.matrices.stores import ring_bytes
 
 # Left for barriers, and for what the compiler itself puts in shared memory.
@@ -24,8 +24,6 @@ _FEWEST_THIN_STEPS, _MANY_PARTS = 2, 16
 _MOST_THIN_ROWS = 4
 # The rows of the tallest blocked tile.
 _TALLEST = 384
-# A line of a GPU's cache.
-LINE_BYTES = 128
 # Copying a row or column of a tile takes as long as this many sums, or the second if it straddles.
 _COPY_COSTS = 85, 133
 # With every size at least this, a copy of the operands costs less than it can save.
