@@ -247,6 +247,8 @@ def with_any_plan(draw, monkeypatch):
     x = draw.integer(1, 3), groups * channels, *(draw.integer(3, 9 - rank) for _ in taps)
     options = {"stride": stride, "padding": draw.integer(1, 2), "dilation": dilation}
     plans, seed = boxes._plans, draw.integer(0, 1 << 30)
+    processors = draw.one_of([1, 5, 132])
+    monkeypatch.setattr(boxes, "processors", lambda _: processors)
     monkeypatch.setattr(boxes, "are_full_enough", lambda _: True)
     monkeypatch.setattr(boxes, "choose", lambda of: random.Random(seed).choice(list(plans(of))))
     w = groups * filters, channels, *taps
@@ -265,6 +267,23 @@ def test_any_plan_for_the_copy_engine_is_right(draw, monkeypatch):
 def test_any_plan_is_right_on_a_card(cuda, draw, monkeypatch):
     case = with_any_plan(draw, monkeypatch)
     draw.one_of([check_forward, check_forward, check_input_gradient])(draw, case)
+
+
+def check_held_weights(draw, monkeypatch):
+    """Three cubes would each meet both tiles of filters."""
+    plan = boxes.Plan((1, 8, 8), (0, 1, 2), 16, 16, 3, False, held=4)
+    monkeypatch.setattr(boxes, "processors", lambda _: 3)
+    monkeypatch.setattr(boxes, "choose", lambda _: plan)
+    check_forward(draw, Case((3, 24, 7, 9), (24, 24, 3, 2), PADDED, BF16, channels_last))
+
+
+def test_a_cube_holds_its_weights_for_all_its_tasks(draw, monkeypatch):
+    with cb.device("check"):
+        check_held_weights(draw, monkeypatch)
+
+
+def test_a_card_holds_its_weights_too(cuda, draw, monkeypatch):
+    check_held_weights(draw, monkeypatch)
 
 
 @pytest.mark.full

@@ -51,6 +51,23 @@ def product(x):
     return ops.quantized_linear(x, ops.quantize(beside(x, weights, cb.f32), "int8"))
 
 
+def widened(x):
+    """A product as large as `x`. Its rows suit a copy engine, but end within a tile."""
+    weights = beside(x, np.arange(64 * 1032).reshape(64, -1) % 7 - 3, cb.f16)
+    return ops.matmul(ops.astype(part(x, 0, 64, 1), cb.f16), weights)
+
+
+def narrowed(x):
+    return ops.matmul(widened(x), beside(x, np.arange(1032 * 8).reshape(-1, 8) % 97 == 0, cb.f16))
+
+
+def convolved(x):
+    """Its rows become channels-last signals, which tensor cores take."""
+    signals = operand(widened(x), "x").view((len(x), 43, 24)).move(1, 2).value
+    weights = np.arange(24 * 24 * 3).reshape(24, 24, 3) % 11 == 0
+    return ops.conv1d(signals, beside(x, weights, cb.f16), padding=1)
+
+
 # Each gives a row of its result for a row of `x`.
 BY_ROWS = {
     "map": (cb.u8, lambda x: ops.map(lambda a, b: cb.u8(a * b), x, part(x, 0, 1, 1))),
@@ -71,6 +88,9 @@ BY_ROWS = {
         cb.f16,
         lambda x: ops.conv1d(images(x), beside(x, [[[1, 2]]], cb.f16), None, 4),
     ),
+    "convolution of channels": (cb.u8, convolved),
+    "wide product": (cb.u8, widened),
+    "narrow product": (cb.u8, narrowed),
     "resize": (cb.f16, lambda x: ops.interpolate(images(x), 100, mode="linear")),
     "quantise": (cb.f16, lambda x: ops.quantize(x, "int8", block_size=32).values),
     "quantised product": (cb.f16, product),

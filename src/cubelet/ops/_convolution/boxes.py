@@ -2,7 +2,8 @@
 
 A strip is a box of pixels, which may span the batch. For one tap it reads a patch of the same
 shape. The taps along the first spatial axis can share a taller patch, as it is the rows that the
-engine copies, and not the products, that take the time when there are few channels.
+engine copies, and not the products, that take the time when there are few channels. For the same
+reason a cube may hold its weights, and copy them only once.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from cubelet.ir.products import MOST_COLUMNS, STRIP
 from cubelet.ir.tiles import LONGEST_BOX
 from cubelet.ops._axes import Shape
 from cubelet.ops._convolution.correlation import FREE_BYTES, Correlation, Slide
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._planning import LINE_BYTES, SECTOR_BYTES, interned, processors
 from cubelet.std.matrices.stores import ring_bytes
 
 ROWS = 64
@@ -28,16 +29,17 @@ STRIPS = 2
 PLANES = 4
 MOST_AXES = 5
 _ITEMSIZE = 2
-# The elements in a line of the cache, and in a sector of one.
-_LINE, _SECTOR = 64, 16
+_LINE, _SECTOR = LINE_BYTES // _ITEMSIZE, SECTOR_BYTES // _ITEMSIZE
 # Tensor cores read a tile from any row that is a multiple of this.
 _SWIZZLE_ROWS = 8
 # Each tap that shares a patch has its own code.
 _MOST_SHARING = 11
 _DEPTHS = 64, 32, 16
 _STAGES = range(3, 9)
-# The least share of a box that the result fills, and the fewest terms in one of its sums.
-_LEAST_FILL, _LEAST_TERMS = 0.25, 32
+# The barriers of so many steps fit in the spare bytes.
+_MOST_HELD = 48
+# The least share of a box that the result fills.
+_LEAST_FILL = 0.25
 _SPARE_BYTES = (1 << 10) + STRIPS * PLANES * ring_bytes(PLANES)
 
 # These are fitted to times on an H100. The engine takes this long over a row; and longer if it lies
@@ -49,8 +51,10 @@ _ZERO_CYCLES = 0.17
 _STORE_COST = 2.6
 # A processor's share of the cache's bandwidth, for an element.
 _CACHE_CYCLES = 1 / 21
-# Beside the products: for a step, for a column of results, and for the launch that pads.
-_STEP_CYCLES, _FINISH_CYCLES, _LAUNCH_CYCLES = 90, 20, 3500
+# Beside the products: for a step, and for a column of results.
+_STEP_CYCLES, _FINISH_CYCLES = 90, 20
+# The launch that pads. This is the host's time, which is several times the device's.
+_LAUNCH_CYCLES = 20_000
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Plan:
     grouped: bool
     # Whether the weights are first copied, with zeros up to whole tiles.
     pads: bool = False
+    # The steps of a task, if their weights stay in shared memory for all of a cube's tasks.
+    held: int = 0
 
     @property
     def patch(self) -> Shape:
@@ -114,6 +120,12 @@ def tasks(of: Problem, plan: Plan) -> Shape:
     return of.groups, pairs, -(-of.filters // plan.columns)
 
 
+def cubes(of: Problem, plan: Plan) -> int:
+    """They take tasks in turn. One that holds its weights must meet the same filters in each."""
+    counts = tasks(of, plan)
+    return min(math.prod(counts), of.processors - of.processors % counts[-1] * bool(plan.held))
+
+
 def _patch(box: Shape, shifts: Shape) -> Shape:
     return tuple(side + max(shifts) * (axis == 1) for axis, side in enumerate(box))
 
@@ -141,13 +153,23 @@ def _cuts(of: Problem) -> Iterator[tuple[Shape, Shape]]:
 def _plans(of: Problem) -> Iterator[Plan]:
     widths = [n for n in range(MOST_COLUMNS, 0, -STRIP) if n < of.filters + _LINE]
     for (box, shifts), columns, depth in itertools.product(_cuts(of), widths, _DEPTHS):
-        rows = STRIPS * math.prod(_patch(box, shifts)) + len(shifts) * columns
-        stages = min(of.shared_bytes // (rows * depth * _ITEMSIZE), _STAGES[-1])
+        patches, weights = STRIPS * math.prod(_patch(box, shifts)), len(shifts) * columns
+        rows = of.shared_bytes // (depth * _ITEMSIZE)
+        stages = min(rows // (patches + weights), _STAGES[-1])
+        plan = Plan(box, shifts, columns, depth, stages, of.groups > 1)
         if stages in _STAGES:
-            plan = Plan(box, shifts, columns, depth, stages, of.groups > 1)
             yield plan
             if of.groups * math.prod((*of.taps, *_padded(of, plan))) * _ITEMSIZE <= FREE_BYTES:
                 yield dataclasses.replace(plan, pads=True)
+        steps = _steps(of, plan)
+        stages = min((rows - steps * weights) // patches, _STAGES[-1])
+        alike = of.groups == 1 and tasks(of, plan)[-1] <= of.processors
+        if alike and stages in _STAGES and steps <= _MOST_HELD:
+            yield dataclasses.replace(plan, stages=stages, held=steps)
+
+
+def _steps(of: Problem, plan: Plan) -> int:
+    return math.prod(of.taps) // len(plan.shifts) * -(-of.channels // plan.depth)
 
 
 def _padded(of: Problem, plan: Plan) -> Shape:
@@ -172,13 +194,18 @@ def _cycles(of: Problem, plan: Plan) -> float:
         weights = of.filters * line + (filters - of.filters) * channels * _ZERO_CYCLES
     stores = ROWS * _line_cycles(of.filters, math.gcd(plan.columns, _LINE)) * _STORE_COST
     rows = STRIPS * patches * math.prod(plan.patch)
-    copies = rows * line + (taps * weights + STRIPS * stores) / across
-    fetches = (rows + taps * plan.columns) * of.channels * _CACHE_CYCLES
     # A narrow product waits for its operands in shared memory.
     products = STRIPS * taps * channels * max(2 * plan.columns, ROWS + plan.columns) / ROWS
-    products += patches * channels // plan.depth * _STEP_CYCLES + plan.columns * _FINISH_CYCLES
-    waves = -(-math.prod(tasks(of, plan)) // of.processors)
-    return waves * max(copies, fetches, products) + plan.pads * _LAUNCH_CYCLES
+    products += _steps(of, plan) * _STEP_CYCLES + plan.columns * _FINISH_CYCLES
+
+    def task(tiles: int) -> float:
+        """It copies so many tiles of weights, each with all the channels."""
+        copies = rows * line + (tiles * weights + STRIPS * stores) / across
+        fetches = (rows + tiles * plan.columns) * of.channels * _CACHE_CYCLES
+        return max(copies, fetches, products)
+
+    waves = -(-math.prod(tasks(of, plan)) // cubes(of, plan))
+    return task(taps) + (waves - 1) * task(0 if plan.held else taps) + plan.pads * _LAUNCH_CYCLES
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,5 +218,4 @@ def are_full_enough(of: Problem) -> bool:
     """Otherwise units that gather whole tiles are quicker."""
     fullest, _ = next(_cuts(of))
     room = math.prod(strips(of.pixels, fullest)) * ROWS
-    deep = of.channels >= _DEPTHS[-1] and of.channels * math.prod(of.taps) >= _LEAST_TERMS
-    return deep and math.prod(of.pixels) >= room * _LEAST_FILL
+    return of.channels >= _DEPTHS[-1] and math.prod(of.pixels) >= room * _LEAST_FILL

@@ -95,7 +95,9 @@ def _specialised(work: _Work, plan: Comptime[Plan]) -> None:
     taps, chunks = work.w.shape[1] // together, ceil_div(channels, depth)
     patches = work.x, _window(work.x, (0,) * work.x.ndim, (*_in_memory(plan.patch, plan), depth))
     sources = *[rolling(work.w, (plan.columns, depth))] * together, *[patches] * STRIPS
-    pipe = pipeline(plan.stages, *sources, producers=PLANES, consumers=(PLANES,) * STRIPS)
+    who, kept = {"producers": PLANES, "consumers": (PLANES,) * STRIPS}, together * bool(plan.held)
+    held = pipeline(plan.held, *sources[:kept], **who) if kept else None
+    pipe = pipeline(plan.stages, *sources[kept:], **who)
 
     def produce() -> None:
         step = 0
@@ -106,7 +108,10 @@ def _specialised(work: _Work, plan: Comptime[Plan]) -> None:
                 starts = [(group, k * taps + tap, column * plan.columns) for k in range(together)]
                 starts += [(group,) * plan.grouped + work.position(at, tap, plan) for at in pixels]
                 for chunk in range(chunks):
-                    pipe.fill(step, *[(*start, chunk * depth) for start in starts])
+                    offsets = [(*start, chunk * depth) for start in starts]
+                    if held is not None and step < plan.held:
+                        held.fill(step, *offsets[:kept])
+                    pipe.fill(step, *offsets[kept:])
                     step += 1
 
     def consume(strip: int) -> None:
@@ -114,7 +119,7 @@ def _specialised(work: _Work, plan: Comptime[Plan]) -> None:
         for number in range(CUBE_POS, work.task_count, CUBE_COUNT):
             sums = tile.Fragment.full((ROWS, plan.columns), 0, f32, "group")
             for step in range(done, done + taps * chunks):
-                tiles = pipe.wait(step)
+                tiles = (() if held is None else held.wait(step - done)) + pipe.wait(step)
                 for weights, top in zip(tiles, plan.tops, strict=False):
                     left = tile.Shared(rows_of(tiles[together + strip], top, ROWS))
                     sums = tile.mma(left, tile.Shared(weights).T, sums)
@@ -218,8 +223,7 @@ def forward(of: Correlation) -> None:
         divisors(boxes.strips(problem.pixels, plan.box)),
         divisors(tuple(taps)),
     )
-    cubes = min(work.task_count, problem.processors)
     kernel = kernel_for(_specialised, (plan, x.dtype, x.ndim))
-    kernel[cubes, Planes((STRIPS + 1) * PLANES)](work, plan)
+    kernel[boxes.cubes(problem, plan), Planes((STRIPS + 1) * PLANES)](work, plan)
     if y is not result:
         copy_into(result, y)

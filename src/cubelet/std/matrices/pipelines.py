@@ -40,7 +40,10 @@ class _Feed:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Steps count from 0. Each is filled, waited for and released once, in that order."""
+    """Steps count from 0. Each is filled, waited for and released once, in that order.
+
+    The library also waits again and again for steps that it never releases.
+    """
 
     _feeds: tuple[_Feed, ...]
     _full: Barriers
