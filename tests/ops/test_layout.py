@@ -50,6 +50,12 @@ def test_matrices_are_transposed_in_tiles(device, draw, shape, dtype):
     assert_array_equal(ops.astype(x.mT, cb.f32), x.mT.astype("f4"), strict=True)
 
 
+def test_a_limit_on_units_need_not_be_a_power_of_two(draw, monkeypatch):
+    with cb.device("check") as device:
+        monkeypatch.setattr(device, "max_cube_dim", 384)
+        assert_array_equal(ops.matrix_transpose(x := draw.values((130, 70))), x.T)
+
+
 def test_a_transpose_may_replace_its_source(device, draw):
     x = draw.values((40, 40))
     expected = x.T.copy()

@@ -22,7 +22,7 @@ from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import by_stride, divisors, merged, unravel
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import SECTOR_BYTES
+from cubelet.ops._planning import SECTOR_BYTES, power_down
 from cubelet.runtime.placement import place
 from cubelet.std.division import FastDivmod
 
@@ -93,9 +93,8 @@ def _copy_squares(target: Operand, source: Operand, device: Device) -> None:
     lead = max(SECTOR_BYTES // size, _LINES_AT_ONCE) * leads
     tiles = (*batch, -(-rows // side), -(-(columns + lead) // side))
     kernel = kernel_for(_through_shared, (side, lead, len(tiles), source.dtype, target.dtype))
-    kernel[math.prod(tiles), min(_LINES_AT_ONCE * side, device.max_cube_dim)](
-        source.value, target.value, divisors(tiles), side, lead
-    )
+    units = min(_LINES_AT_ONCE * side, power_down(device.max_cube_dim))
+    kernel[math.prod(tiles), units](source.value, target.value, divisors(tiles), side, lead)
 
 
 def _in_strips(
