@@ -1,5 +1,7 @@
 """The library's kernels use the instructions that make them fast."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -83,8 +85,9 @@ def test_a_stores_cases_share_their_words_and_each_row_one_address():
     x, out = (aligned(np.zeros((32, 64), dtype)) for dtype in ("f4", "f2"))
     code = convert[2, 32].compile(x, out, target="cuda-sm90").code
     before, after = code.split("*(u32*)&out_at", 1)
+    places = re.findall(r"\*\(u32\*\)&out_at_\d+\[(-?\d+)\]", code)
     assert before.count("= to_f16x2(") == 16 and "to_f16" not in after
-    assert after.count("*(u32*)&out_at") == 15
+    assert [int(place) for place in places] == [*range(0, 64, 8)] * 2
 
 
 @pytest.mark.parametrize(("last", "waits"), [(cb.f16, 1), (cb.tf32, 2)])

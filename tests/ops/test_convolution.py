@@ -17,6 +17,7 @@ import cubelet as cb
 import cubins
 from cubelet import ops
 from cubelet.ops._convolution import blocked, boxes, direct, gathered, specialised, strategies
+from cubelet.ops._convolution.correlation import Slide
 from draws import BF16, FLOATS, INTEGERS, as_torch, assert_close, examples
 
 STRATEGIES = {"direct": direct, "blocked": blocked, "gathered": gathered}
@@ -271,15 +272,33 @@ def test_any_plan_is_right_on_a_card(cuda, draw, monkeypatch):
 
 def check_held_weights(draw, monkeypatch):
     """Three cubes would each meet both tiles of filters."""
-    plan = boxes.Plan((1, 8, 8), (0, 1, 2), 16, 16, 3, False, held=4)
+    plan = boxes.Plan((1, 8, 8), (0, 1, 2), 16, 16, 3, False, held_steps=4)
     monkeypatch.setattr(boxes, "processors", lambda _: 3)
     monkeypatch.setattr(boxes, "choose", lambda _: plan)
     check_forward(draw, Case((3, 24, 7, 9), (24, 24, 3, 2), PADDED, BF16, channels_last))
 
 
 def test_a_cube_holds_its_weights_for_all_its_tasks(draw, monkeypatch):
+    calls = calls_of(monkeypatch, specialised, "forward")
     with cb.device("check"):
         check_held_weights(draw, monkeypatch)
+    assert calls
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(("channels", "filters", "side"), [(24, 24, 3), (48, 72, 7), (904, 16, 1)])
+def test_weights_are_held_only_where_they_can_be(groups, channels, filters, side):
+    room, slides = (227 << 10) - boxes._SPARE_BYTES, (Slide(1, 1, 0),) * 2
+    sizes = groups, channels, filters
+    of = boxes.Problem((16, 112, 112), (side, side), slides, False, *sizes, 132, room)
+    held = [plan for plan in boxes._plans(of) if plan.held_steps]
+    assert bool(held) == (groups == 1)
+    for plan in held:
+        weights = plan.held_steps * len(plan.shifts) * plan.columns
+        assert (weights + plan.stages * 2 * math.prod(plan.patch)) * plan.depth * 2 <= room
+        assert (plan.held_steps + plan.stages) * 16 <= 1024
+        assert boxes.cubes(of, plan) % boxes.tasks(of, plan)[-1] == 0
+    assert channels > 24 or bool(boxes.choose(of).held_steps) == (groups == 1)
 
 
 def test_a_card_holds_its_weights_too(cuda, draw, monkeypatch):

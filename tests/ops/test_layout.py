@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
+from cubelet.ops import _transposing
+from cubelet.ops._operands import operand
 from draws import BF16, examples
 
 TYPES = ["?", "u1", "i2", "f2", BF16, "f4", "u4", "f8", ml_dtypes.float8_e4m3fn]
@@ -50,10 +52,19 @@ def test_matrices_are_transposed_in_tiles(device, draw, shape, dtype):
     assert_array_equal(ops.astype(x.mT, cb.f32), x.mT.astype("f4"), strict=True)
 
 
-def test_a_limit_on_units_need_not_be_a_power_of_two(draw, monkeypatch):
-    with cb.device("check") as device:
-        monkeypatch.setattr(device, "max_cube_dim", 384)
-        assert_array_equal(ops.matrix_transpose(x := draw.values((130, 70))), x.T)
+@pytest.mark.parametrize(
+    ("length", "dtype", "lead"),
+    [
+        (575, "f4", 8),
+        (520, BF16, 16),
+        (513, "f8", 8),
+        (520, "f4", 0),
+        (575, "u1", 0),
+        (99, "f4", 0),
+    ],
+)
+def test_long_rows_that_split_sectors_begin_early(length, dtype, lead):
+    assert _transposing._lead(operand(np.empty((40, length), dtype), "x")) == lead
 
 
 def test_a_transpose_may_replace_its_source(device, draw):

@@ -22,6 +22,11 @@ def processors(device: Device) -> int:
     return device.processors if device.processors > 1 or device.is_simd else _PROCESSORS
 
 
+def planes_within(most: int, device: Device) -> int:
+    """So many planes, or a power of two of them that a cube can have."""
+    return min(most, power_down(device.max_cube_dim // device.plane_dim))
+
+
 def power_up(number: int) -> int:
     """The least power of two that is not less than a number."""
     return 1 << (max(number, 1) - 1).bit_length()

@@ -32,8 +32,8 @@ _SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
 # On a GPU a matrix with a side shorter than this goes in strips, if it has this many elements.
 _WIDEST_STRIP, _LEAST_STRIP = 16, 1024
 _STRIP_UNITS, _STRIP_WAYS = 256, 4
-# Rows are written in whole sectors if they are so long that a further tile costs little. Bytes are
-# not, as their time goes on instructions.
+# Rows are written in whole sectors if they are so long that a further tile costs little. Those of
+# one-byte elements are not, as their time goes on instructions.
 _LEAST_TO_LEAD = 512
 
 
@@ -49,9 +49,9 @@ def _through_shared(
     side: Comptime[int],
     lead: Comptime[int],
 ) -> None:
-    """With a `lead`, each row's part begins early, on a multiple of that in the target's memory.
+    """With a `lead`, each row's part begins early, a multiple of that from the first element.
 
-    No two planes then write to one sector of the cache.
+    In an aligned target, no two planes then write to one sector of the cache.
     """
     *batch, down, across = unravel(CUBE_POS, tiles)
     top, left, (rows, columns) = down * side, across * side - lead, target.shape[-2:]
@@ -84,13 +84,18 @@ def _through_shared(
                 target[*batch, top + i, left + j] = tile[j, i]
 
 
+def _lead(target: Operand) -> int:
+    """It is a multiple of the lines that a cube reads at once."""
+    (*steps, last), size = target.strides, target.dtype.itemsize
+    splits = last == 1 and any(step * size % SECTOR_BYTES for step in steps)
+    pays = size > 1 and target.shape[-1] >= _LEAST_TO_LEAD
+    return max(SECTOR_BYTES // size, _LINES_AT_ONCE) if splits and pays else 0
+
+
 def _copy_squares(target: Operand, source: Operand, device: Device) -> None:
-    (*batch, rows, columns), size = target.shape, target.dtype.itemsize
-    room = device.max_shared_bytes // 2 // max(size, 4)
+    (*batch, rows, columns), lead = target.shape, _lead(target)
+    room = device.max_shared_bytes // 2 // max(target.dtype.itemsize, 4)
     side = next((n for n in _SIDES if n * (n + 1) <= room and n <= min(rows, columns)), _SIDES[-1])
-    splits = any(step * size % SECTOR_BYTES for step in target.strides[:-1])
-    leads = splits and size > 1 and columns >= _LEAST_TO_LEAD
-    lead = max(SECTOR_BYTES // size, _LINES_AT_ONCE) * leads
     tiles = (*batch, -(-rows // side), -(-(columns + lead) // side))
     kernel = kernel_for(_through_shared, (side, lead, len(tiles), source.dtype, target.dtype))
     units = min(_LINES_AT_ONCE * side, power_down(device.max_cube_dim))

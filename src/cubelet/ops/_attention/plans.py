@@ -10,7 +10,7 @@ from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.dtypes import DType
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._planning import interned, planes_within, processors
 
 # The columns of each tile that a unit has in registers, in the schedule for SIMD planes.
 SIDE = 4
@@ -88,9 +88,8 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         longest = 1 if device.is_simd else CHUNK_BYTES // dtype.itemsize
         run = max(n for n in (1, 2, 4, 8) if n == 1 or n <= min(longest, min(depth, width) / lanes))
         keys = 8 if max(depth, width) <= 8 * lanes else 2
-        return Plan(
-            Schedule.DECODING, 1, keys, *heads(lanes * run), 1 if device.is_simd else 4, run=run
-        )
+        planes = planes_within(1 if device.is_simd else 4, device)
+        return Plan(Schedule.DECODING, 1, keys, *heads(lanes * run), planes, run=run)
     if scope == "group":
         queries = max(queries, 64)
         return Plan(
@@ -103,7 +102,7 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
         # The sums of a tile take half of the registers. AVX2, with 8 lanes, has 16 and not 32.
         own = 1 if queries <= 16 else (2 if lanes == 8 else 4) * 4 // max(dtype.itemsize, 4)
         return Plan(Schedule.UNITS, own * lanes, 64, *heads(SIDE), 1)
-    planes, keys = 4 if lanes >= 32 else 1, 32
+    planes, keys = planes_within(4 if lanes >= 32 else 1, device), 32
     padded, room = heads(STRIP), device.max_shared_bytes - device._reserved_shared_bytes
 
     def needed() -> int:

@@ -74,7 +74,7 @@ class Plan:
     # Whether the weights are first copied, with zeros up to whole tiles.
     pads: bool = False
     # The steps of a task, if their weights stay in shared memory for all of a cube's tasks.
-    held: int = 0
+    held_steps: int = 0
 
     @property
     def patch(self) -> Shape:
@@ -123,7 +123,8 @@ def tasks(of: Problem, plan: Plan) -> Shape:
 def cubes(of: Problem, plan: Plan) -> int:
     """They take tasks in turn. One that holds its weights must meet the same filters in each."""
     counts = tasks(of, plan)
-    return min(math.prod(counts), of.processors - of.processors % counts[-1] * bool(plan.held))
+    idle = of.processors % counts[-1] if plan.held_steps else 0
+    return min(math.prod(counts), of.processors - idle)
 
 
 def _patch(box: Shape, shifts: Shape) -> Shape:
@@ -163,9 +164,9 @@ def _plans(of: Problem) -> Iterator[Plan]:
                 yield dataclasses.replace(plan, pads=True)
         steps = _steps(of, plan)
         stages = min((rows - steps * weights) // patches, _STAGES[-1])
-        alike = of.groups == 1 and tasks(of, plan)[-1] <= of.processors
-        if alike and stages in _STAGES and steps <= _MOST_HELD:
-            yield dataclasses.replace(plan, stages=stages, held=steps)
+        can_hold = of.groups == 1 and tasks(of, plan)[-1] <= of.processors
+        if can_hold and stages in _STAGES and steps <= _MOST_HELD:
+            yield dataclasses.replace(plan, stages=stages, held_steps=steps)
 
 
 def _steps(of: Problem, plan: Plan) -> int:
@@ -205,7 +206,8 @@ def _cycles(of: Problem, plan: Plan) -> float:
         return max(copies, fetches, products)
 
     waves = -(-math.prod(tasks(of, plan)) // cubes(of, plan))
-    return task(taps) + (waves - 1) * task(0 if plan.held else taps) + plan.pads * _LAUNCH_CYCLES
+    first, later = task(taps), task(0 if plan.held_steps else taps)
+    return first + (waves - 1) * later + plan.pads * _LAUNCH_CYCLES
 
 
 @functools.lru_cache(maxsize=1024)

@@ -32,7 +32,7 @@ from cubelet.ops._convolution.correlation import Correlation, Slide, is_channels
 from cubelet.ops._copies import contiguous, reshaped
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._matmul.tasks import Epilogue, add_parts
-from cubelet.ops._planning import interned, processors
+from cubelet.ops._planning import interned, planes_within, processors
 from cubelet.runtime.shapes import Planes
 from cubelet.std.division import FastDivmod
 
@@ -211,7 +211,8 @@ def weight_gradient(of: Correlation) -> None:
     across, along = (lanes * plan.run, 1) if plan.by_filters else (1, lanes)
     stretches = *lines, -(-pixels // (_STRETCH * along))
     tasks = -(-filters // across), of.channels, *of.taps[:-1], of.taps[-1] // plan.taps
-    count, planes = math.prod(stretches), 1 if of.device.is_simd else min(256 // lanes, 8)
+    count, most = math.prod(stretches), 1 if of.device.is_simd else min(256 // lanes, 8)
+    planes = planes_within(most, of.device)
     cubes = _CUBES_PER_PROCESSOR * processors(of.device)
     parts = of.parts(math.prod(tasks), cubes, count // (2 * planes), of.w)
     sums = of.w.expand(0) if parts == 1 else of.w.new((parts, *of.w.shape), of.sums)

@@ -95,9 +95,11 @@ def _specialised(work: _Work, plan: Comptime[Plan]) -> None:
     taps, chunks = work.w.shape[1] // together, ceil_div(channels, depth)
     patches = work.x, _window(work.x, (0,) * work.x.ndim, (*_in_memory(plan.patch, plan), depth))
     sources = *[rolling(work.w, (plan.columns, depth))] * together, *[patches] * STRIPS
-    who, kept = {"producers": PLANES, "consumers": (PLANES,) * STRIPS}, together * bool(plan.held)
-    held = pipeline(plan.held, *sources[:kept], **who) if kept else None
-    pipe = pipeline(plan.stages, *sources[kept:], **who)
+    planes = {"producers": PLANES, "consumers": (PLANES,) * STRIPS}
+    # Held weights have a slot for each of a task's steps, which the first task fills.
+    held_sources = together if plan.held_steps else 0
+    held = pipeline(plan.held_steps, *sources[:held_sources], **planes) if held_sources else None
+    pipe = pipeline(plan.stages, *sources[held_sources:], **planes)
 
     def produce() -> None:
         step = 0
@@ -109,9 +111,9 @@ def _specialised(work: _Work, plan: Comptime[Plan]) -> None:
                 starts += [(group,) * plan.grouped + work.position(at, tap, plan) for at in pixels]
                 for chunk in range(chunks):
                     offsets = [(*start, chunk * depth) for start in starts]
-                    if held is not None and step < plan.held:
-                        held.fill(step, *offsets[:kept])
-                    pipe.fill(step, *offsets[kept:])
+                    if held is not None and step < plan.held_steps:
+                        held.fill(step, *offsets[:held_sources])
+                    pipe.fill(step, *offsets[held_sources:])
                     step += 1
 
     def consume(strip: int) -> None:

@@ -40,10 +40,7 @@ class _Feed:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Steps count from 0. Each is filled, waited for and released once, in that order.
-
-    The library also waits again and again for steps that it never releases.
-    """
+    """Steps count from 0. Each is filled once, and may be waited for until it is released."""
 
     _feeds: tuple[_Feed, ...]
     _full: Barriers

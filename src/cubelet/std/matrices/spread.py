@@ -120,7 +120,7 @@ class Spread(Holding):
 
         values = self.unpack(parts)
         with sharing():
-            if self.kind == "mma" and self.dtype.itemsize == 2 and not len(values) % 2:
+            if self.kind == "mma" and self.dtype.itemsize == 2:
                 pairs = zip(values[::2], values[1::2], strict=True)
                 values = [half for pair in pairs for half in _as_halves(pair)]
             self.once(lambda: window.by_cases(place, write))

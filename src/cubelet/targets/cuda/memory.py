@@ -40,8 +40,8 @@ def stored(type: Type) -> Type:
 def _split(op: Op) -> tuple[Value, Value, int]:
     """An access's memory, and its offset as a start and a constant.
 
-    Whole words of narrower elements are found from those. The shift to a word's number would hide
-    the constant, and every access would then have an address of its own.
+    Only an atomic reaches part of a word. Any other access to words starts on one, so it is found
+    by its first element: the shift to a word's number would give each an address of its own.
     """
     memory, offset = op.operands[:2]
     if memory.memory.space is not Space.GLOBAL:
