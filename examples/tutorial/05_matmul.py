@@ -18,6 +18,8 @@ BAND = 16
 def product(a: cb.Tensor, b: cb.Tensor, out: cb.Tensor, tile: cb.Comptime):
     m, n, k = tile
     row, column = (cb.CUBE_POS_Z * cb.CUBE_COUNT_X + cb.CUBE_POS_X) * m, cb.CUBE_POS_Y * n
+    if row >= out.shape[0]:
+        return  # The last band may be short.
     left, right = a.layout().slice((row, 0), (m, k)), b.layout().slice((0, column), (k, n))
     pipe, steps = cb.pipeline(4, (a, left), (b, right)), -(-a.shape[1] // k)
     sums = cb.Matrix.full((m, n), 0, cb.f32, scope="cube")

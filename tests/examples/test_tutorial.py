@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cubelet as cb
@@ -19,6 +20,13 @@ def run(path, capsys):
 @pytest.mark.parametrize("path", [*FILES[:3], FILES[4]], ids=lambda path: path.stem)
 def test_the_kernel_tutorials_run_on_every_device(path, device, capsys):
     assert run(path, capsys).endswith(f"on {device}\n")
+
+
+def test_the_matmuls_last_band_may_be_short(device):
+    matmul, random = runpy.run_path(str(FILES[4]))["matmul"], np.random.default_rng(0)
+    matmul.__globals__["BAND"] = 3
+    a, b = (random.integers(-4, 5, shape).astype("f2") for shape in ((620, 24), (24, 8)))
+    np.testing.assert_array_equal(matmul(a, b, np.full((620, 8), np.nan, "f4")), a @ b)
 
 
 @pytest.mark.parametrize("path", FILES[3:4], ids=lambda path: path.stem)
