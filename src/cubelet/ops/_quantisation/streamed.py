@@ -27,7 +27,7 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._batches import unravel
-from cubelet.ops._planning import VECTOR_BYTES, interned, power_down, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, planes_within, power_down, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
 
@@ -70,7 +70,7 @@ def streaming(
     run, columns = math.gcd(in_block, VECTOR_BYTES), 8 if rows < 3 else 4
     steps = depth // (run * format.per_byte * device.plane_dim)
     room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
-    planes = max(min(room, steps, _MOST_PLANES, device.max_cube_dim // device.plane_dim), 1)
+    planes = planes_within(min(room, steps, _MOST_PLANES), device)
     return interned(Streaming(format, rows, columns, power_down(planes), 1, 1, run))
 
 
