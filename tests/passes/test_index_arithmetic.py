@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+from arrays import aligned
 
 WIDE = 2**40
 
@@ -75,6 +76,22 @@ def test_a_loop_is_unrolled_whatever_its_end_may_be():
     x, ends = np.zeros(256, "i4"), np.zeros((1, 2), "i4")
     code = sum_range.over(1).compile(x, ends, x[:1], target="cuda-sm90").code
     assert code.count("in.x_0[") == 5
+
+
+@cb.kernel(checked=False)
+def read_fours(x, out, first: cb.Comptime, more: cb.Comptime):
+    place, total = first, 0.0
+    for j in range(4 * cb.UNIT_POS, len(x), 128):
+        total += sum(x[j + k] for k in range(4))
+        place = j + more
+    out[cb.UNIT_POS] = total + sum(out[place + k] for k in range(4))
+
+
+@pytest.mark.parametrize(("first", "more", "vectors"), [(0, 4, 6), (1, 4, 5), (0, 1, 5)])
+def test_a_loop_keeps_what_its_places_are_multiples_of(first, more, vectors):
+    x, out = (aligned(np.zeros(4096, "f4")) for _ in range(2))
+    code = read_fours[1, 32].compile(x, out, first, more, target="cuda-sm90").code
+    assert code.count("= *(Pack<f32, 4>*)") == vectors
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])

@@ -25,12 +25,22 @@ class Multiples:
 
     def __init__(self, function: Function, positions: Mapping[Hashable, int] | None = None) -> None:
         self._known: dict[Value, int] = {}
-        for op in function.body.walk():
+        self._positions = positions or {}
+        self._block(function.body)
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
             kind, operands = op.kind, op.operands
             if kind is ops.POSITION:
-                self._known[op.result] = (positions or {}).get(op.attribute, 1)
+                self._known[op.result] = self._positions.get(op.attribute, 1)
             elif kind is ops.FOR:
                 self._known[op.regions[0].arguments[0]] = min(self[operands[0]], self[operands[2]])
+                self._block(op.regions[0])
+                for result, (_, first, following) in zip(op.results, carried(op), strict=True):
+                    self._known[result] = min(self[first], self[following])
+            elif op.regions:
+                for region in op.regions:
+                    self._block(region)
             elif not kind.pure or not op.result.type.is_integer:
                 continue
             elif kind in _KEEPING_FACTORS:
