@@ -67,8 +67,8 @@ class KernelWriter:
         values.spellings[ops.POSITION] = self._position
         maths = APPROXIMATE | ACCURATE
         for kind in {op.kind for op in function.body.walk() if op.kind.name in maths}:
-            values.spellings[kind] = maths[kind.name] + "({0})"
-            values.require(*[_ROUGH_EXP2] * (kind.name == "exp2"))
+            values.spellings[kind] = maths[kind.name]
+            values.require(*[_ROUGH_EXP2] * ("rough_exp2" in maths[kind.name]))
 
     @property
     def argument_bytes(self) -> int:

@@ -16,16 +16,17 @@ OLDEST = 80
 OPTIONAL = ("mma", "mbarrier", "tma", "wgmma")
 # The hardware's own f32 functions, which are good enough for `fast_math`.
 APPROXIMATE = {
-    "exp": "__expf",
-    "exp2": "rough_exp2",
-    "log": "__logf",
-    "log2": "__log2f",
-    "sin": "__sinf",
-    "cos": "__cosf",
-    "rsqrt": "rsqrtf",
+    # `__expf` spends three more instructions on subnormal results.
+    "exp": "rough_exp2({0} * 1.442695041f)",
+    "exp2": "rough_exp2({0})",
+    "log": "__logf({0})",
+    "log2": "__log2f({0})",
+    "sin": "__sinf({0})",
+    "cos": "__cosf({0})",
+    "rsqrt": "rsqrtf({0})",
 }
 # NVIDIA's own is within 2 ulp, and by the hardware's exponential takes half the instructions.
-ACCURATE = {"tanh": "tanhf"}
+ACCURATE = {"tanh": "tanhf({0})"}
 
 
 @dataclass(frozen=True)
