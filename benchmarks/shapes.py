@@ -20,10 +20,12 @@ _GPU_MATRICES: list[Shape] = [
     (64, 2_000_003),
     (5000, 5000),
 ]
-_GPU_ROWS: list[Shape] = [*_GPU_MATRICES[:2], (4096, 32000), (4096, 50257), (64, 2_000_003)]
+_VOCABULARIES: list[Shape] = [(4096, 32000), (4096, 50257), (2048, 128256)]
+_GPU_ROWS: list[Shape] = [*_GPU_MATRICES[:2], *_VOCABULARIES, (64, 2_000_003)]
 _REDUCTIONS = ["sum-rows", "sum-columns", "argmax-rows", "argmax-columns"]
 _NORMS = ["softmax-f32", "softmax-bf16", "layer-norm-f32"]
 _OF_MATRICES = [*_REDUCTIONS, *_NORMS, "cumsum-rows", "transpose"]
+_ON_GPU = dict.fromkeys(_OF_MATRICES, _GPU_MATRICES) | dict.fromkeys(_NORMS, _GPU_ROWS)
 _LINES: list[Shape] = [
     (3, 1 << 22, 1 << 19),
     (256, 1 << 16, 1 << 12),
@@ -65,9 +67,9 @@ _SHAPES: dict[str, dict[str, list[Shape]]] = {
             (1, 512, 7, 7),
         ],
     },
+    "vulkan": _ON_GPU,
     "cuda": {
-        **dict.fromkeys(_OF_MATRICES, _GPU_MATRICES),
-        **dict.fromkeys(_NORMS, _GPU_ROWS),
+        **_ON_GPU,
         "top-k": [(1, 50257), (64, 5000), (200_011, 100), (1, 40_000_037)],
         **{f"scatter-rows{mode}": _COLUMNS for mode in ("", "-atomic")},
         **{f"scatter-lines{mode}": _LINES for mode in ("", "-atomic")},

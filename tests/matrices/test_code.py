@@ -9,27 +9,8 @@ import cubelet as cb
 import spirv_tools
 from arrays import aligned
 from cubelet import ops
-from cubelet.devices.device import Device
 from cubelet.ops._matmul import plans
-from cubelet.runtime import placement
-
-
-class Written(Exception):
-    pass
-
-
-class Profiled(Device):
-    """Chooses as a card would, and raises the code of the first kernel."""
-
-    def __init__(self, profile):
-        super().__init__(profile, profile, placement.target(profile, debug_names=False), None)
-        self.processors = 4
-
-    def _sync(self):
-        pass
-
-    def _program(self, function):
-        raise Written(self._target.code(function))
+from profiled import Profiled, Written
 
 
 def code_of(profile, function, count, dtype, shape=(2048, 128)):

@@ -8,8 +8,12 @@ from torch.nn import functional
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops._normalisation import call
+from cubelet.ops._normalisation import call, plans
+from cubelet.ops._normalisation.swept import Sweeping
+from cubelet.ops._staffing import team_of
+from cubelet.ops._teams import Scope
 from draws import BF16, FLOATS, as_torch, assert_close, examples
+from profiled import Profiled, Written
 
 LINES = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 
@@ -32,6 +36,16 @@ def compare_lines(draw, name, x, axes=1):
     shape, count = x.shape[-axes:], 2 if name == "layer_norm" else 1
     affine = [draw.tensor(shape, x.dtype) if draw.flag(0.7) else None for _ in range(count)]
     compare(draw, name, x, shape, *affine, eps=0.01)
+
+
+def compare_in_place(device, draw, name, x):
+    weight = [] if "softmax" in name else [x.shape[1:], draw.values(x.shape[1:], x.dtype)]
+    given = (as_torch(v) if isinstance(v, np.ndarray) else v for v in (x, *(weight or [1])))
+    expected = getattr(functional, name)(*given, **{"eps": 0.01} if weight else {}).numpy()
+    moved = cb.asarray(x, device=device)
+    arguments = [cb.asarray(v, device=device) if isinstance(v, np.ndarray) else v for v in weight]
+    getattr(ops, name)(moved, *arguments, **{"eps": 0.01} if weight else {}, out=moved)
+    assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
 
 
 @examples(5)
@@ -66,14 +80,7 @@ def test_each_strategy_agrees_with_pytorch(device, draw, strategy, name, length,
     ],
 )
 def test_packed_rows_may_start_anywhere_in_a_vector(device, draw, name, length, dtype):
-    x = draw.values((9, length), dtype)
-    weight = [] if "softmax" in name else [(length,), draw.values((length,), dtype)]
-    given = (as_torch(v) if isinstance(v, np.ndarray) else v for v in (x, *(weight or [1])))
-    expected = getattr(functional, name)(*given, **{"eps": 0.01} if weight else {}).numpy()
-    moved = cb.asarray(x, device=device)
-    arguments = [cb.asarray(v, device=device) if isinstance(v, np.ndarray) else v for v in weight]
-    getattr(ops, name)(moved, *arguments, **{"eps": 0.01} if weight else {}, out=moved)
-    assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
+    compare_in_place(device, draw, name, draw.values((9, length), dtype))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +88,7 @@ def test_packed_rows_may_start_anywhere_in_a_vector(device, draw, name, length, 
     [
         ("softmax", 2, "f4"),
         ("layer_norm", 7, "f4"),
+        ("softmax", 13, BF16),
         ("softmax", 24, BF16),
         ("log_softmax", 33, "f8"),
         ("rms_norm", 101, "f4"),
@@ -109,6 +117,46 @@ def test_lines_as_long_as_a_vocabulary_are_normalised_in_place(device, draw, nam
     moved = cb.asarray(x, device=device)
     getattr(ops, name)(moved, shape, out=moved)
     assert_close(moved.numpy(), expected, x.dtype, 16, 0 if name == "softmax" else 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "run", "room"),
+    [("softmax", BF16, 8, 1), ("layer_norm", "f4", 4, 2), ("rms_norm", "f2", 1, 0)],
+)
+def test_a_swept_line_may_end_in_each_kind_of_memory(
+    device, draw, monkeypatch, name, dtype, run, room
+):
+    team = team_of(Scope.CUBE, device, run, 2, 32)
+    monkeypatch.setattr(call, "choose", lambda *_: call.Strategy.SWEPT)
+    monkeypatch.setattr(call, "sweeping", lambda *_: Sweeping(team, run > 1, room, 3))
+    for halves in (1, 2, 3, 4, 6, 9, 12):
+        x = draw.values((9, halves * team.step // 2 + 3), dtype)
+        x[[1, 2, 3], [0, x.shape[1] // 2, -1]] = np.nan
+        compare_in_place(device, draw, name, x)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "length", "dtype"),
+    [("softmax", 20_001, BF16), ("layer_norm", 50_257, "f2"), ("softmax", 128_256, BF16)],
+)
+def test_more_long_lines_than_processors_are_normalised(
+    device, draw, monkeypatch, name, length, dtype
+):
+    monkeypatch.setattr(plans, "processors", lambda _: 2)
+    compare_lines(draw, name, draw.values((3, length), dtype))
+
+
+@pytest.mark.parametrize(("lines", "units"), [(4, 1024), (5, 512)])
+def test_narrow_lines_share_a_processor_once_they_outnumber_them(lines, units):
+    with Profiled("cuda-sm90"), pytest.raises(Written, match=rf"launch_bounds__\({units}\)"):
+        ops.softmax(np.zeros((lines, 20_000), BF16), 1)
+
+
+def test_equal_elements_of_a_long_line_give_equal_results(device):
+    x = np.sort(np.random.default_rng(0).standard_normal((24, 40_003), "f4"))
+    x[:, ::7] = 1.25
+    assert not np.ptp(ops.layer_norm(x, 40_003)[:, ::7], axis=1).any()
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])

@@ -37,6 +37,8 @@ Combine = Callable[[State, State], State]
 
 # Fewer lines than this side by side would leave most of a plane idle.
 NARROW = 8
+# Every unit joins this many planes' states by itself. A plane's lanes share out more.
+_FEW_PLANES = 8
 
 
 class Scope(enum.Enum):
@@ -81,6 +83,14 @@ class Team:
     def in_step(self) -> bool:
         """Whether a cube's units keep together, so that a CPU reads rows in memory's order."""
         return self.abreast > 0 and self.width == 1
+
+    @property
+    def stores_together(self) -> bool:
+        """Whether a member should find all its results before it stores any.
+
+        A part of a plane fills little of a sector, and a GPU merges only stores that come in a row.
+        """
+        return self.in_a_plane > 1
 
     @property
     def step(self) -> int:
@@ -149,12 +159,16 @@ class Team:
 
     @func
     def join(self, state: State, combine: Combine) -> State:
-        """All the members' states as one, on every member."""
+        """All the members' states as one, on every member. Each combines them in its own order."""
         if self.scope is Scope.UNIT:
             return state if self.width == 1 else tree(self._of_each_member(state), combine)
         state = across_plane(state, combine, self.in_a_plane)
         if self.scope is Scope.PLANE:
             return state
+        planes, lanes = positions.PLANE_COUNT, positions.PLANE_DIM
+        if planes > _FEW_PLANES and not lanes % planes:
+            (state,) = of_planes(state, [positions.UNIT_POS_PLANE % planes])
+            return across_plane(state, combine, lanes // planes)
         joined: State = tree(of_each_plane(state), combine)
         return joined
 
@@ -177,13 +191,19 @@ def across_plane(state: State, combine: Combine, parts: int = 1) -> State:
 
 @func
 def of_each_plane(state: State) -> list[State]:
-    """The states that the cube's planes hold on their first lanes."""
+    """The states of all the cube's planes, in order."""
+    return of_planes(state, range(positions.PLANE_COUNT))
+
+
+@func
+def of_planes(state: State, planes: Sequence[Dynamic]) -> list[State]:
+    """The states that these planes of the cube hold on their first lanes."""
     slots = [shared(positions.PLANE_COUNT, value.dtype) for value in state]
     if positions.UNIT_POS_PLANE == 0:
         for slot, value in zip(slots, state, strict=True):
             slot[positions.PLANE_POS] = value
     sync_cube()
-    found = [tuple(slot[plane] for slot in slots) for plane in range(positions.PLANE_COUNT)]
+    found = [tuple(slot[plane] for slot in slots) for plane in planes]
     # In a loop, the next round must not overwrite what a slower plane is still reading.
     sync_cube()
     return found

@@ -111,7 +111,8 @@ def _encode(bits: Dynamic, format: _Format) -> Dynamic:
 def _narrow(x: Dynamic, dtype: DType) -> Dynamic:
     bits = bitcast(x, u32)
     if dtype is bf16:
-        code = where(isnan(x), _NAN >> 16, _shift_to_even(bits, 16))
+        # The shift comes last, where a driver merges it with the packing of a pair.
+        code = where(isnan(x), _NAN, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     elif dtype is ue8m0:
         # Ties round up. Zero, negative numbers and whatever is too large are NaN.
         code = where(bits < 0x600000, 0, bits + 0x400000 >> 23)

@@ -6,6 +6,7 @@ last one that writes. Only that writes, so a result may replace an operand in me
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -23,9 +24,9 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.storage import shared
 from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, divisors, merged, unravel
-from cubelet.ops._normalisation.call import Holding, holding, idles, sweeping
+from cubelet.ops._normalisation.plans import Holding, holding, idles, shares_lines, sweeping
 from cubelet.ops._normalisation.rows import shared_out
-from cubelet.ops._normalisation.swept import Sweep
+from cubelet.ops._normalisation.swept import Element, Sweeping, begin_sweep
 from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES
 from cubelet.ops._reduction.kernel import fold
@@ -36,6 +37,10 @@ from cubelet.std.division import FastDivmod
 
 # On the CPU, this many values of each element can wait between passes in the cube's own memory.
 _MOST_KEPT = 2
+# The bytes of a swept line in a unit's registers. A formula needs more of them than a norm does.
+_SWEPT_SHARE = 96
+# A formula with more bytes of states, or wide numbers, gets half: each pass has code for them all.
+_LIGHT_STATES = 24
 
 
 def suits(node: Reduce, strided: bool) -> bool:
@@ -209,42 +214,52 @@ def _sweep_rows(
     tasks: Tasks,
     length: int,
     schedule: Comptime[_Schedule],
-    plan: Comptime[Holding],
+    plan: Comptime[Sweeping],
     flat: Comptime[tuple[bool, ...]],
     lead: Comptime[int],
 ) -> None:
-    """The `lead` tensor waits in shared memory, if it is a source and there is room."""
+    """The `lead` tensor, if it is a source, is the one that stays on the chip."""
     formula, team = schedule.formula, plan.team
     line = team.task(tasks)
-    sweep = Sweep(team, tasks.number(line) * length if plan.packed else 0, length)
-    values, index = schedule.begun(sources, numbers, line), _indexer(flat, line, sweep.origin)
+    origin = tasks.number(line) * length if plan.packed else 0
+    values, index = schedule.begun(sources, numbers, line), _indexer(flat, line, origin)
 
-    def loader(position: int) -> Callable[[Dynamic], Dynamic]:
-        source, room = sources[position], plan.room * (position == lead)
-        return sweep.near(lambda j: source[index(position, j)], source.dtype, room)
+    def load(position: int, j: Dynamic) -> Dynamic:
+        return sources[position][index(position, j)]
 
-    loaders = [loader(position) for position in range(len(sources))]
+    if lead < len(sources):
+        sweep = begin_sweep(plan, lambda j: load(lead, j), sources[lead].dtype, origin, length)
+    else:
+        sweep = begin_sweep(
+            dataclasses.replace(plan, room=0), lambda j: f32(0), f32, origin, length
+        )
 
-    def reader(known: State, each: _Pass) -> Callable[[Dynamic], State]:
-        def read(j: Dynamic) -> State:
-            loaded = [loaders[formula.terms[k].position](j) for k in each.loads]
-            found = formula.computed(placed(known, each.loads, loaded), each.maps)
-            return tuple(found[k] for k in each.goals)
+    def loaded(each: _Pass, value: Dynamic, j: Dynamic) -> State:
+        positions = [formula.terms[k].position for k in each.loads]
+        return tuple(value if p == lead else load(p, j) for p in positions)
 
-        return read
+    def goals(known: State, each: _Pass, operands: State) -> State:
+        found = formula.computed(placed(known, each.loads, operands), each.maps)
+        return tuple(found[k] for k in each.goals)
 
-    def write(j: Dynamic, results: State) -> None:
-        for t, result in unroll(enumerate(results)):
-            if schedule.spread[t]:
-                targets[t][index(len(sources) + t, j)] = result
+    def folded(known: State, each: _Pass, copied: bool) -> State:
+        state = sweep.fold(each.reducer, lambda *at: goals(known, each, loaded(each, *at)), copied)
+        return schedule.totalled(known, each, team, state)
 
-    for each in schedule.passes:
-        values = formula.computed(values, each.shared)
-        state = sweep.fold(each.reducer, reader(values, each))
-        values = schedule.totalled(values, each, team, state)
+    def write(elements: Sequence[Element]) -> None:
+        # A division may branch, and no driver moves a load across that.
+        operands = [loaded(schedule.last, *at) for at in elements]
+        results = [goals(values, schedule.last, each) for each in operands]
+        for (_, j), found in unroll(zip(elements, results, strict=True)):
+            for t, result in unroll(enumerate(found)):
+                if schedule.spread[t]:
+                    targets[t][index(len(sources) + t, j)] = result
+
+    for number, each in unroll(enumerate(schedule.passes)):
+        values = folded(formula.computed(values, each.shared), each, number > 0)
     values = formula.computed(values, schedule.last.shared)
     if any(schedule.spread):
-        sweep.map(reader(values, schedule.last), write)
+        sweep.each(write)
     schedule.write_line(values, targets, team, line)
 
 
@@ -301,8 +316,10 @@ def _hold_rows(
         shares = [share(each, run, way) for way, run in enumerate(runs)]
         values = schedule.totalled(values, each, team, tree(shares, each.reducer.combine))
     values = formula.computed(values, schedule.last.shared)
-    for way in unroll(range(len(held))):
-        run = run_of(values, schedule.last, way)
+    ways = range(len(held))
+    early = [run_of(values, schedule.last, way) for way in ways if team.stores_together]
+    for way in unroll(ways):
+        run = early[way] if early else run_of(values, schedule.last, way)
         if row.exists[way]:
             for t, goal in enumerate(schedule.last.goals):
                 for k, found in enumerate(run if schedule.spread[t] else ()):
@@ -334,19 +351,18 @@ def launch(
     scope = _staffing.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
     along = [first] + [x for x, varying in zip(tensors, varies, strict=True) if varying]
     options: tuple[object, ...]
-    if (
-        plan := len(sizes) == 1
-        and scope is not Scope.UNIT
-        and _in_runs(formula, along, scope, device)
-    ):
+    written = [x for x, varying in zip(tensors[count:], varies[count:], strict=True) if varying]
+    in_common = len(sizes) == 1 and shares_lines(scope, first, written)
+    if plan := in_common and _in_runs(formula, along, scope, device):
         flat = tuple(
             plan.packed and v and any(x.strides[:-1]) for x, v in zip(tensors, varies, strict=True)
         )
         tensors = [x.flattest() if own else x for x, own in zip(tensors, flat, strict=True)]
-        kernel, room = (_sweep_rows, 0) if plan.swept else (_hold_rows, None)
+        swept = isinstance(plan, Sweeping)
+        kernel, room = (_sweep_rows, 0) if swept else (_hold_rows, None)
         schedule = _schedule(formula, varies, room)
         run, tasks = plan.team.launch(kernel, lines, (schedule, plan))
-        options = (schedule, plan, flat, lead) if plan.swept else (schedule, plan, flat)
+        options = (schedule, plan, flat, lead) if swept else (schedule, plan, flat)
     else:
         team, spare = team_of(scope, device, 1, 4), device.max_shared_bytes // 8 // _MOST_KEPT
         waits = device.is_simd and scope is Scope.PLANE and length <= spare
@@ -359,7 +375,7 @@ def launch(
 
 def _in_runs(
     formula: Formula, tensors: Sequence[Operand], scope: Scope, device: Device
-) -> Holding | None:
+) -> Holding | Sweeping | None:
     """A tensor that all the lines share need not lie as the others do."""
     if device.is_simd:
         return None
@@ -371,4 +387,8 @@ def _in_runs(
     if (held := holding(own, device)) or scope is not Scope.CUBE:
         return held
     states = together(formula, formula.reductions).types
-    return sweeping(own, device, tensors[0].dtype, sum(max(t.itemsize, 4) for t in states))
+    weighted = not all(any(x.strides[:-1]) for x in tensors)
+    state_bytes = sum(max(t.itemsize, 4) for t in states)
+    heavy = state_bytes > _LIGHT_STATES or any(t.dtype.itemsize > 4 for t in formula.terms)
+    share = _SWEPT_SHARE // 2 if heavy else _SWEPT_SHARE
+    return sweeping(own, device, weighted, tensors[0].dtype, state_bytes, share)

@@ -83,9 +83,7 @@ class Softmax:
     @func
     def of_row(self, row: Near | Swept, weight: None, bias: None) -> None:
         if isinstance(row, Swept):
-            # Each pass is a trip to memory, so one finds both statistics.
-            both = _Partition((row.dtype,) * 2, self.logarithm)
-            found = both.finish(row.team.join(row.share(both, [lambda v: v]), both.combine))
+            found = row.statistics(_Partition((row.dtype,) * 2, self.logarithm))
             row.store(lambda v, j: (_log_share if self.logarithm else _share)(v, *found))
             return
         # This maximum may lose a NaN, which the sum then finds.
@@ -138,7 +136,9 @@ class Standard:
     @func
     def of_row(self, row: Row, weight: Dynamic, bias: Dynamic) -> None:
         count = cast(row.length, row.dtype)
-        if self.centred:
+        if self.centred and isinstance(row, Swept):
+            mean, variance = row.statistics(Moments((row.dtype,) * 4, count))
+        elif self.centred:
             # The sum's rounding, which a small deviation would magnify, shows in the second pass.
             rough = unfused(row.reduce(lambda v: v) / count)
 

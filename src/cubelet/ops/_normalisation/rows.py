@@ -104,11 +104,16 @@ class Held(Near):
 
     @func
     def store(self, function: Function) -> None:
-        for first, exists, run in zip(self.firsts, self.exists, self.runs, strict=True):
-            if exists:
-                results = [function(v, first - self.origin + k) for k, v in enumerate(run)]
-                for k, result in unroll(enumerate(results)):
-                    self.target[first + k] = result
+        def result(way: int, k: int) -> Dynamic:
+            position = self.firsts[way] - self.origin + k
+            return cast(function(self.runs[way][k], position), self.target.dtype)
+
+        early = self.each(result, self.target.dtype(0)).runs if self.team.stores_together else ()
+        for way, run in unroll(enumerate(self.runs)):
+            if self.exists[way]:
+                results = early[way] if early else [result(way, k) for k in range(len(run))]
+                for k, value in unroll(enumerate(results)):
+                    self.target[self.firsts[way] + k] = value
 
 
 @func

@@ -1,109 +1,200 @@
-"""A line too long for a GPU's registers, which a cube reads for each pass in whole vectors."""
+"""A line too long for a GPU's registers, which a cube goes over for each pass in whole vectors.
+
+As much of it as fits stays on the chip: its start in shared memory, and its end in registers.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cubelet.lang.dtypes import DType
+from cubelet.lang.annotations import Tensor
+from cubelet.lang.dtypes import DType, u16, u32
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.casts import cast
+from cubelet.lang.values.casts import bitcast, cast
+from cubelet.lang.values.planes import plane_broadcast
 from cubelet.lang.values.storage import shared
 from cubelet.ops._normalisation.rows import Function, Row, folding, in_runs
-from cubelet.ops._reduction.kernel import fold
+from cubelet.ops._reduction.kernel import fold_steps
 from cubelet.ops._reduction.reducers import Item, Reducer
 from cubelet.ops._teams import State, Team
+
+# A value and its place.
+Element = tuple[Dynamic, Dynamic]
+
+
+@dataclass(frozen=True)
+class Sweeping:
+    """Shared memory has `room` for so many steps, and each member `holds` so many runs after them.
+
+    `packed` lines are windows on one vector.
+    """
+
+    team: Team
+    packed: bool
+    room: int
+    holds: int
+
+    def __post_init__(self) -> None:
+        # The whole steps go on until the rest can be held, so they would pass a line's end.
+        assert self.holds >= self.team.ways
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbours that a member holds, if they exist. Numbers of 16 bits go two to a register."""
+
+    first: Dynamic
+    exists: Dynamic
+    registers: State
+    dtype: DType
+
+    @func
+    def elements(self) -> list[Element]:
+        values = self.registers
+        if values[0].dtype is not self.dtype:
+            values = tuple(bitcast(u16(pair >> n), self.dtype) for pair in values for n in (0, 16))
+        return [(value, self.first + k) for k, value in enumerate(values)]
+
+
+@func
+def _in_registers(values: Sequence[Dynamic]) -> State:
+    if len(values) == 1 or values[0].dtype.itemsize != 2:
+        return tuple(values)
+    bits = [u32(bitcast(v, u16)) for v in values]
+    return tuple(low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True))
+
+
+@func
+def _hold(source: Function, dtype: DType, first: Dynamic, size: int, stop: Dynamic) -> _Run:
+    registers = _in_registers([dtype(0)] * size)
+    if first < stop:
+        registers = _in_registers([source(first + k) for k in range(size)])
+    return _Run(first, first < stop, registers, dtype)
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """The places of a line that starts at `origin` in a vector, and has two runs at least.
+    """Whole steps go from `start` to `whole`, and those before `far` have a `copy`.
 
-    Runs start on multiples of their length. The few elements outside them go one to a member, so
-    that each element is one member's in every pass.
+    This member's later runs are `held`, as is its `edge`, which is an element outside the runs. So
+    each element is one member's in every pass.
     """
 
     team: Team
+    source: Function
     origin: Dynamic
-    length: Dynamic
+    start: Dynamic
+    far: Dynamic
+    whole: Dynamic
+    copy: Tensor | None
+    held: tuple[_Run, ...]
+    edge: _Run
 
     @func
-    def _stretches(self) -> tuple[Dynamic, ...]:
-        """The runs' start, the whole steps' end, the runs' end, and this member's edge."""
-        (start, stop, edge), step = in_runs(self.team, self.origin, self.length), self.team.step
-        return start, start + (stop - start) // step * step, stop, edge
+    def _step(self, base: Dynamic, copied: bool) -> list[Element]:
+        """This member's elements in a whole step. They go into the copy, unless `copied`."""
+        places, slots = self.team.places(base), self.team.places(base - self.start)
+        if copied and self.copy is not None and base < self.far:
+            values = tuple(self.copy[slot] for slot in slots)
+        else:
+            values = tuple(self.source(j) for j in places)
+        if not copied and self.copy is not None and base < self.far:
+            for slot, value in unroll(zip(slots, values, strict=True)):
+                self.copy[slot] = value
+        return list(zip(values, places, strict=True))
 
     @func
-    def fold(self, reducer: Reducer, read: Callable[[Dynamic], State]) -> State:
-        """This member's state, of the values that are read at each of its places."""
-
-        def item(j: Dynamic) -> Item:
-            return read(j), j - self.origin
-
-        team, (start, whole, stop, edge) = self.team, self._stretches()
-        state = fold(reducer, team, item, start, whole)
-        for first in range(whole + team.member * team.run, stop, team.width * team.run):
-            state = reducer.absorb(state, [item(first + k) for k in range(team.run)])
-        # The edge may come before the runs.
-        if edge < self.origin + self.length:
-            state = reducer.combine(state, reducer.absorb(reducer.start(), [item(edge)]))
+    def _through_held(self, take: Callable[..., State], state: State) -> State:
+        """Takes a step's runs together where all exist."""
+        for way in unroll(range(0, len(self.held), self.team.ways)):
+            *runs, last = self.held[way : way + self.team.ways]
+            if last.exists:
+                state = take(state, [each for run in (*runs, last) for each in run.elements()])
+            else:
+                for run in runs:
+                    if run.exists:
+                        state = take(state, run.elements())
         return state
 
     @func
-    def map(self, read: Function, write: Callable[[Dynamic, Dynamic], None]) -> None:
-        """Writes what is read at each place. A step's reads come first, so that they overlap.
+    def fold(self, reducer: Reducer, terms: Callable[..., State], copied: bool) -> State:
+        """This member's state, of `terms(value, place)`. `copied` says that a fold came before."""
 
-        It goes backwards, as the cache may still have what a fold read last.
-        """
+        def items(elements: Sequence[Element]) -> list[Item]:
+            return [(terms(value, j), j - self.origin) for value, j in elements]
 
-        def take(places: list[Dynamic]) -> None:
-            for j, result in unroll([(j, read(j)) for j in places]):
-                write(j, result)
+        def take(state: State, elements: Sequence[Element]) -> State:
+            return reducer.absorb(state, items(elements))
 
-        team, (start, whole, stop, edge) = self.team, self._stretches()
-        for first in range(whole + team.member * team.run, stop, team.width * team.run):
-            take([first + k for k in range(team.run)])
-        if edge < self.origin + self.length:
-            take([edge])
-        for done in range(team.step, whole - start + 1, team.step):
-            take(team.places(whole - done))
+        state = fold_steps(
+            reducer, self.team, lambda base: items(self._step(base, copied)), self.start, self.whole
+        )
+        state = self._through_held(take, state)
+        # The edge may come before the runs.
+        if self.edge.exists:
+            state = reducer.combine(state, take(reducer.start(), self.edge.elements()))
+        return state
 
     @func
-    def near(self, read: Function, dtype: DType, room: int) -> Function:
-        """With `room` for the line and a run more, a `read` of a copy in shared memory."""
-        if not room:
-            return read
-        copy, base = shared(room, dtype), self.origin // self.team.run * self.team.run
+    def each(self, visit: Callable[[Sequence[Element]], None]) -> None:
+        """After a fold, visits this member's elements, about a step's at a time.
 
-        def write(j: Dynamic, value: Dynamic) -> None:
-            copy[j - base] = value
+        It goes backwards, as the cache may still have what was read last.
+        """
 
-        self.map(read, write)
-        return lambda j: copy[j - base]
+        def take(state: State, elements: Sequence[Element]) -> State:
+            visit(elements)
+            return state
+
+        step = self.team.step
+        self._through_held(take, ())
+        if self.edge.exists:
+            visit(self.edge.elements())
+        for done in range(step, self.whole - self.start + 1, step):
+            visit(self._step(self.whole - done, True))
+
+
+@func
+def begin_sweep(
+    plan: Sweeping, source: Function, dtype: DType, origin: Dynamic, length: Dynamic
+) -> Sweep:
+    """`source` gives the element, of `dtype`, at each place of the line that starts at `origin`.
+
+    The line has two runs at least, and the runs start on multiples of their length.
+    """
+    team, step = plan.team, plan.team.step
+    start, stop, outside = in_runs(team, origin, length)
+    last = dataclasses.replace(team, ways=plan.holds)
+    whole = start + (max(stop - start - last.step, 0) + step - 1) // step * step
+    far = start + plan.room * step
+    copy = shared(plan.room * step, dtype) if plan.room else None
+    held = tuple(_hold(source, dtype, first, team.run, stop) for first in last.runs(whole))
+    edge = _hold(source, dtype, outside, 1, origin + length)
+    return Sweep(team, source, origin, start, far, whole, copy, held, edge)
 
 
 @dataclass(frozen=True)
 class Swept(Row):
-    """`source` gives the element at a place of the sweep, as the target takes it."""
+    """Each reduction reads memory afresh, so a norm should make only one."""
 
     sweep: Sweep
-    source: Function
-
-    @func
-    def _read(self, j: Dynamic) -> Dynamic:
-        return cast(self.source(j), self.dtype)
 
     @func
     def share(self, reducer: Reducer, of: Sequence[Function]) -> State:
         """This member's state, of an item for each element with a value for each function."""
+        return self.sweep.fold(
+            reducer, lambda v, j: tuple(term(cast(v, self.dtype)) for term in of), False
+        )
 
-        def terms(j: Dynamic) -> State:
-            value = self._read(j)
-            return tuple(term(value) for term in of)
-
-        return self.sweep.fold(reducer, terms)
+    @func
+    def statistics(self, reducer: Reducer) -> State:
+        joined = self.team.join(self.share(reducer, [lambda v: v]), reducer.combine)
+        # Each lane's order may round otherwise, and equal elements must give equal results.
+        return tuple(plane_broadcast(v, 0) for v in reducer.finish(joined))
 
     @func
     def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:
@@ -111,7 +202,9 @@ class Swept(Row):
 
     @func
     def store(self, function: Function) -> None:
-        def write(j: Dynamic, result: Dynamic) -> None:
-            self.target[j] = result
+        def write(elements: Sequence[Element]) -> None:
+            origin = self.sweep.origin
+            for j, result in [(j, function(cast(v, self.dtype), j - origin)) for v, j in elements]:
+                self.target[j] = result
 
-        self.sweep.map(lambda j: function(self._read(j), j - self.sweep.origin), write)
+        self.sweep.each(write)

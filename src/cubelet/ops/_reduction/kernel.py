@@ -42,21 +42,40 @@ def fold(
     exists: Dynamic = True,
 ) -> State:
     """The state of this member's elements in a range, if its line exists. Each is read once."""
-    total, span = reducer.start(), (stop - start) // team.step * team.step
-    for block in range(start, start + span, _BLOCK * team.step):
+    whole = start + (stop - start) // team.step * team.step
+
+    def read_step(base: Dynamic) -> list[Item]:
+        return [read(j) for j in team.places(base)]
+
+    total = fold_steps(reducer, team, read_step, start, whole, exists)
+    if exists:
+        for j in range(whole + team.member, stop, team.width):
+            total = reducer.absorb(total, [read(j)])
+    return total
+
+
+@func
+def fold_steps(
+    reducer: Reducer,
+    team: Team,
+    read_step: Callable[[Dynamic], list[Item]],
+    start: Dynamic,
+    stop: Dynamic,
+    exists: Dynamic = True,
+) -> State:
+    """`fold` for whole steps, given this member's items in the step from each place."""
+    total = reducer.start()
+    for block in range(start, stop, _BLOCK * team.step):
         state = reducer.start()
-        for base in range(block, min(block + _BLOCK * team.step, start + span), team.step):
+        for base in range(block, min(block + _BLOCK * team.step, stop), team.step):
             if exists:
-                batch = [read(j) for j in team.places(base)]
+                batch = read_step(base)
                 if team.eager:
                     sync_plane()
                 state = reducer.absorb(state, batch)
             if team.in_step:
                 sync_cube()
         total = reducer.combine(total, state)
-    if exists:
-        for j in range(start + span + team.member, stop, team.width):
-            total = reducer.absorb(total, [read(j)])
     return total
 
 
