@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import cubelet as cb
 
@@ -49,3 +50,28 @@ def test_a_product_that_is_used_twice_is_not_fused():
         x[i], y[i] = p + 1, p - x[i] * 3
 
     assert ir(products, X, X).count("fma") == 1
+
+
+@cb.kernel
+def divide_rows(x, divisors, shared: cb.Comptime):
+    first = divisors[0]
+    for j in range(cb.UNIT_POS, len(x), cb.CUBE_DIM):
+        x[j] /= first if shared else divisors[j]
+
+
+@pytest.mark.parametrize("dtype", [cb.bf16, cb.f16, cb.f32])
+@pytest.mark.parametrize("shared", [True, False])
+def test_only_a_shared_divisor_of_halves_becomes_a_reciprocal(dtype, shared):
+    x = X.astype(dtype.dtype)
+    code = divide_rows[1, 32].compile(x, x.copy(), shared, target="cuda-sm90").code
+    assert ("1.0f / " in code) == (shared and dtype is not cb.f32)
+
+
+@pytest.mark.parametrize(("other", "tests"), [(cb.bf16, False), (cb.f32, True)])
+def test_the_cpu_rounds_arithmetic_on_bf16_with_no_test_for_nan(other, tests):
+    @cb.kernel
+    def scale(x, y):
+        x[cb.ABSOLUTE_POS] *= y[cb.ABSOLUTE_POS] + 1
+
+    code = scale.over(8).compile(X.astype(cb.bf16.dtype), X.astype(other.dtype), target="cpu").code
+    assert ("fcmp uno" in code) == tests

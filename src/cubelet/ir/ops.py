@@ -171,6 +171,14 @@ NARROW = Operation(
 EXTEND = Operation(
     "extend", _converts(lambda t: t.is_float and t.bits < 32, floats), lanewise(np.asarray)
 )
+# To bf16, from a number or from a NaN whose low 16 bits are zeros.
+NARROW_UNCHECKED = Operation("narrow_unchecked", NARROW.accepts, NARROW.reference)
+# The quotient of two 16-bit floats in f32, narrowed again. Its costly part needs only the divisor.
+BY_RECIPROCAL = Operation(
+    "by_reciprocal",
+    alike(2, lambda t: t.is_float and t.bits == 16),
+    lanewise(lambda a, b: a.astype(np.float32) / b.astype(np.float32)),
+)
 # Truncates and saturates; NaN gives 0.
 TO_INTEGER = Operation("to_integer", _converts(floats, integers), reference.to_integer)
 # The hardware's conversion: any result for a value that does not fit.

@@ -45,6 +45,10 @@ class Capabilities:
     binds_tensors: bool = False
     # Whether a wide access is made a word at a time, so that a thread's should not be neighbours.
     splits_vectors: bool = False
+    # Whether a division is correctly rounded, subnormals and all, and so costs several products.
+    divides_exactly: bool = False
+    # Whether a NaN that arithmetic gives has an operand's fraction, or only the quiet bit.
+    keeps_nan_fractions: bool = False
     # Whether the driver may reorder float arithmetic, whatever the code says.
     reassociates: bool = False
     # Whether the driver may draw wrong conclusions from the range of an integer.

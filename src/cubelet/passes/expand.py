@@ -12,6 +12,7 @@ from cubelet.ir.nodes import Function, Instance, Op, Operation, Param, Value, co
 from cubelet.ir.rewriter import Rewriter
 from cubelet.passes.capabilities import Capabilities
 from cubelet.passes.dead_code import remove_dead_code
+from cubelet.passes.halves import needs_no_nan_test, share_reciprocals
 from cubelet.passes.hiding import conceal, conceal_operands
 
 _COMBINE = {AtomicKind.ADD: ops.ADD, AtomicKind.MIN: ops.MIN, AtomicKind.MAX: ops.MAX}
@@ -22,6 +23,8 @@ _IGNORING_NAN: dict[Hashable, Reduction] = {
 
 
 def expand(function: Function, target: Capabilities) -> Function:
+    if target.divides_exactly and not function.fast_math:
+        function = share_reciprocals(function)
     return remove_dead_code(_Expand(target, function.fast_math).run(function))
 
 
@@ -54,6 +57,8 @@ class _Expand(Rewriter):
             if self.nested and self.target.reassociates:
                 operands = conceal_operands(self.builder, kind, operands)
             return super().rewrite(op, operands)
+        if kind is ops.NARROW and needs_no_nan_test(operands[0], op.result.type, self.target):
+            return [self.make(ops.NARROW_UNCHECKED, op.result.type, *operands)]
         instance = Instance(
             tuple(v.type for v in operands), op.result.type, op.attribute, self.fast_math
         )

@@ -122,6 +122,13 @@ def _narrow(x: Dynamic, dtype: DType) -> Dynamic:
     return bitcast((u8 if dtype.itemsize == 1 else u16)(code), dtype)
 
 
+@expands(ops.NARROW_UNCHECKED)
+def _narrow_unchecked(x: Dynamic) -> Dynamic:
+    # Setting the lowest bit breaks a tie upwards. With the mask, that can be one instruction.
+    bits = bitcast(x, u32)
+    return bitcast(u16((bits | bits >> 16 & 1) + 0x7FFF >> 16), bf16)
+
+
 @func
 def _decode(code: Dynamic, format: _Format) -> Dynamic:
     magnitude, spare = code & (1 << format.sign) - 1, 23 - format.fraction

@@ -1,4 +1,4 @@
-"""Integer division: Python's flooring from the hardware's unsigned kind, and FastDivmod."""
+"""Division by other means: flooring from the unsigned kind, by reciprocals, and FastDivmod."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import numpy as np
 from cubelet import pickles
 from cubelet.errors import LaunchError
 from cubelet.ir import ops
-from cubelet.lang.dtypes import index, u32, u64
+from cubelet.lang.dtypes import bf16, f32, index, u32, u64
 from cubelet.lang.operations import expands
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, tracing
 from cubelet.lang.values.arithmetic import where
+from cubelet.lang.values.casts import bitcast
 from cubelet.std.bits import mul_hi
+from cubelet.std.floats import fma, isnan
 from cubelet.std.primitives import index_bits, quotient, shift_right
 
 
@@ -31,6 +33,21 @@ def _floor_div(a: Dynamic, b: Dynamic) -> Dynamic:
 @expands(ops.MOD)
 def _mod(a: Dynamic, b: Dynamic) -> Dynamic:
     return where(b == 0, 0, a - a // b * b)
+
+
+@expands(ops.BY_RECIPROCAL)
+def _by_reciprocal(a: Dynamic, b: Dynamic) -> Dynamic:
+    """A quotient of such short numbers is on a tie or far from one, so a small error is lost."""
+    if a.dtype is bf16:
+        # The scale keeps the reciprocal normal.
+        scale = where(abs(b) < 2.0**-64, f32(2.0**8), where(abs(b) > 2.0**64, f32(2.0**-8), 1))
+        return a * scale * (1 / (b * scale))
+    # A subnormal f16 can be a tie, which takes a second term to hit. The first is cut short, so
+    # that its products are exact, and both have one sign, so that infinities do not cancel.
+    rough = 1 / f32(b)
+    high = bitcast(bitcast(rough * (1 - 2.0**-20), u32) >> 11 << 11, f32)
+    low = (1 - b * high) * rough
+    return fma(a, high, a * where(isnan(low), high, low))
 
 
 @pickles.reader("divmod")

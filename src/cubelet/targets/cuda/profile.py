@@ -78,6 +78,7 @@ class Profile:
             matrices=self._matrices(),
             wide_shared=True,
             loads_in_flight=2,
+            divides_exactly=True,
             keeps_lines=True,
         )
 

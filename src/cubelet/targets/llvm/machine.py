@@ -91,6 +91,8 @@ class Machine:
             matrices=MatrixHardware(
                 simd=True, accumulators=self.registers * 3 // 4, signals=True, sees_deadlocks=True
             ),
+            divides_exactly=True,
+            keeps_nan_fractions=True,
         )
 
     @functools.cached_property
