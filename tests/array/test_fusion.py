@@ -6,6 +6,7 @@ import pytest
 import cubelet as cb
 from array_programs import Program
 from cubelet.array import _tape
+from cubelet.array._fusion import rows as fused_rows
 from launch_counts import calls, launches
 
 xp = cb.array
@@ -114,6 +115,66 @@ def test_fusing_changes_no_bit_of_an_element_wise_result(device, dtype):
     one_by_one = (product + c).numpy()
     np.testing.assert_array_equal((a * b + c).numpy(), one_by_one)
     np.testing.assert_array_equal(one_by_one, a.numpy() * b.numpy() + c.numpy())
+
+
+def step_by_step(value):
+    cb.device().sync()
+    return value
+
+
+def top(x):
+    return xp.max(x, axis=-1, keepdims=True)
+
+
+def kept_once(then, x, w):
+    powers = then(xp.exp(then(x - then(top(x)))))
+    return powers / then(top(then(powers * w)))
+
+
+def read_after_keeping(then, x, w):
+    powers = then(xp.exp(then(x - then(top(x)))))
+    return then(powers / then(top(then(powers * w)))) + x
+
+
+def kept_twice(then, x, w):
+    powers = then(xp.exp(then(then(x * w) - then(top(x)))))
+    bent = then(xp.tanh(then(powers - then(top(powers)))))
+    return then(bent - then(top(then(bent * w)))) * powers
+
+
+def kept_wider(then, x, w):
+    powers = then(xp.exp(then(xp.astype(then(x - then(top(x))), xp.float32))))
+    return xp.astype(then(powers / then(top(then(powers * w)))), x.dtype)
+
+
+@pytest.mark.parametrize("function", [kept_once, read_after_keeping, kept_twice, kept_wider])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("f4", 301), ("f4", 70_003), (cb.bf16.dtype, 90_001), ("f2", 40_000)]
+)
+def test_values_that_wait_between_passes_keep_their_bits(
+    device, monkeypatch, function, dtype, length
+):
+    """Maxima have no order of adding. The result is new, then its input's memory, then a view."""
+    monkeypatch.setattr(fused_rows, "idles", lambda *_: False)
+    hosts = randoms((3, length), length, dtype=dtype)
+    x, w = own(*hosts)
+    wanted = function(step_by_step, x, w).numpy()
+    with launches() as seen:
+        np.testing.assert_array_equal(function(lambda v: v, x, w).numpy(), wanted)
+    assert len(seen) == 1
+    lent = function(lambda v: v, *own(*hosts))
+    np.testing.assert_array_equal(lent.numpy(), wanted)
+    x[...] = function(lambda v: v, x, w)
+    np.testing.assert_array_equal(x.numpy(), wanted)
+
+
+@pytest.mark.parametrize("length", [301, 70_005])
+def test_a_softmax_keeps_its_exponentials(device, monkeypatch, length):
+    monkeypatch.setattr(fused_rows, "idles", lambda *_: False)
+    scheduled = calls(monkeypatch, fused_rows, "schedule_for")
+    softmax(xp, *own(*randoms((4, length)))).numpy()
+    found, kept, _ = scheduled[-1]
+    assert found.formula.terms[kept[-1]].costly
 
 
 def test_a_result_that_nothing_can_see_is_never_computed(device):

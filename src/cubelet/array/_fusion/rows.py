@@ -1,20 +1,19 @@
 """A formula that goes over each line several times, such as a softmax, in one kernel.
 
-A team takes a line, as in the library's norms. There is a pass for each round of reductions, and a
-last one that writes. Only that writes, so a result may replace an operand in memory.
+A team takes a line, as in the library's norms. A result may replace an operand in memory, since no
+element is written before its last reading.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from cubelet.array._fusion.formulas import Formula, Role, placed
+from cubelet.array._fusion.formulas import Formula, placed
 from cubelet.array._fusion.nodes import Reduce
-from cubelet.array._fusion.reductions import Together, together
+from cubelet.array._fusion.reductions import together
+from cubelet.array._fusion.schedules import Pass, Schedule, Survey, schedule_for, survey
 from cubelet.devices.device import Device
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import f32
@@ -26,16 +25,16 @@ from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, divisors, merged, unravel
 from cubelet.ops._normalisation.plans import Holding, holding, idles, shares_lines, sweeping
 from cubelet.ops._normalisation.rows import shared_out
-from cubelet.ops._normalisation.swept import Element, Sweeping, begin_sweep
+from cubelet.ops._normalisation.swept import Element, Sweep, Sweeping, begin_sweep
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import VECTOR_BYTES
+from cubelet.ops._planning import VECTOR_BYTES, power_up
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item
 from cubelet.ops._staffing import by_lines, team_of
 from cubelet.ops._teams import Scope, State, Tasks, Team, choose, tree
 from cubelet.std.division import FastDivmod
 
-# On the CPU, this many values of each element can wait between passes in the cube's own memory.
+# On the CPU, this many values of each element can wait in memory between passes.
 _MOST_KEPT = 2
 # The bytes of a swept line in a unit's registers. A formula needs more of them than a norm does.
 _SWEPT_SHARE = 96
@@ -49,114 +48,6 @@ def suits(node: Reduce, strided: bool) -> bool:
     return not idles(team_of(scope, node.device, 1, 4), node.size, node.length, node.device)
 
 
-@dataclass(frozen=True)
-class _Pass:
-    """`shared` maps have one value for the line. For each element it then `recalls` values of
-    earlier passes, `loads` tensors, computes `maps`, and `keeps` some values for later.
-    """
-
-    shared: tuple[int, ...]
-    recalls: tuple[int, ...]
-    loads: tuple[int, ...]
-    maps: tuple[int, ...]
-    keeps: tuple[int, ...]
-    reductions: tuple[int, ...]
-    goals: tuple[int, ...]
-    reducer: Together
-
-
-class _Schedule:
-    """`varies` says of each tensor, and then of each target, whether it changes along a line.
-
-    Between passes, `room` values of each element can wait, or with None all of them.
-    """
-
-    def __init__(self, formula: Formula, varies: tuple[bool, ...], room: int | None) -> None:
-        self.formula, terms = formula, formula.terms
-        self.varying, rounds = set[int](), list[int]()
-        for k, term in enumerate(terms):
-            depth = max((rounds[j] for j in term.operands), default=0)
-            rounds.append(depth + (term.role is Role.REDUCTION))
-            mapped = term.role is Role.MAP and not self.varying.isdisjoint(term.operands)
-            if mapped or (term.role is Role.TENSOR and varies[term.position]):
-                self.varying.add(k)
-        self.steady = tuple(k for k in formula.tensors if k not in self.varying)
-        self.spread = varies[len(formula.tensors) :]
-        reductions = [
-            tuple(k for k in formula.reductions if rounds[k] == number)
-            for number in range(1, max(rounds) + 1)
-        ]
-        goals = [tuple(terms[k].operands[0] for k in each) for each in reductions]
-        self.kept = self._worth_keeping([*goals, formula.results], room)
-        *passes, self.last = self._passes([*reductions, ()], [*goals, formula.results])
-        self.passes = tuple(passes)
-
-    def _worth_keeping(self, goals: list[tuple[int, ...]], room: int | None) -> tuple[int, ...]:
-        formula, done, crossing = self.formula, set[int](), set[int]()
-        for each in goals:
-            reached = formula.reached(each, done)
-            maps = (formula.terms[k] for k in reached if formula.terms[k].role is Role.MAP)
-            crossing |= done.intersection(each).union(
-                *(done.intersection(t.operands) for t in maps)
-            )
-            done |= self.varying.intersection(reached)
-        if room is None:
-            return tuple(sorted(crossing))
-        kept: list[int] = []
-        for k in sorted(crossing):
-            cone = [formula.terms[j] for j in formula.reached([k], kept) if j in self.varying]
-            dear = any(t.costly for t in cone) or sum(t.role is Role.TENSOR for t in cone) > 1
-            kept += [k] * (dear and len(kept) < room)
-        return tuple(kept)
-
-    def _passes(
-        self, reductions: list[tuple[int, ...]], goals: list[tuple[int, ...]]
-    ) -> list[_Pass]:
-        formula, terms, known, passes = self.formula, self.formula.terms, set[int](), []
-        for own, each in zip(reductions, goals, strict=True):
-            reached = formula.reached(each, known)
-            maps = [k for k in reached if terms[k].role is Role.MAP]
-            used = set(each).union(*(terms[k].operands for k in maps))
-            once = tuple(k for k in maps if k not in self.varying)
-            keeps = tuple(k for k in reached if k in self.kept)
-            passes.append(
-                _Pass(
-                    once,
-                    tuple(k for k in self.kept if k in known and k in used),
-                    tuple(k for k in reached if k in self.varying and k in formula.tensors),
-                    tuple(k for k in maps if k in self.varying),
-                    keeps,
-                    own,
-                    each,
-                    together(formula, own),
-                )
-            )
-            known.update(once, keeps)
-        return passes
-
-    @func
-    def begun(self, sources: Sequence[Tensor], numbers: State, line: State) -> State:
-        formula = self.formula
-        loaded = tuple(sources[formula.terms[k].position][line] for k in self.steady)
-        return placed(formula.nothing, self.steady + formula.numbers, loaded + numbers)
-
-    @func
-    def totalled(self, values: State, each: _Pass, team: Team, state: State) -> State:
-        totals = each.reducer.finish(team.join(state, each.reducer.combine))
-        pairs = zip(each.reductions, totals, strict=True)
-        return placed(values, each.reductions, [self.formula.terms[k].rounded(v) for k, v in pairs])
-
-    @func
-    def write_line(self, values: State, targets: Sequence[Tensor], team: Team, line: State) -> None:
-        if team.member == 0:
-            for k, target, spread in zip(self.last.goals, targets, self.spread, strict=True):
-                if not spread:
-                    target[line] = values[k]
-
-
-_schedule = functools.lru_cache(maxsize=1 << 12)(_Schedule)
-
-
 def _stream_rows(
     sources: tuple[Tensor, ...],
     targets: tuple[Tensor, ...],
@@ -164,26 +55,31 @@ def _stream_rows(
     tasks: Tasks | None,
     length: int,
     sizes: tuple[FastDivmod | None, ...],
-    schedule: Comptime[_Schedule],
+    schedule: Comptime[Schedule],
     team: Comptime[Team],
+    homes: Comptime[tuple[int | None, ...]],
     spare: Comptime[int],
 ) -> None:
+    """Each kept value waits in the target that is its home, or in `spare` shared elements."""
     formula, line = schedule.formula, team.task(tasks)
-    rooms = [shared(spare, formula.terms[k].dtype) for k in schedule.kept]
+    rooms = {
+        k: shared(spare, formula.terms[k].dtype) if home is None else targets[home][line]
+        for k, home in zip(schedule.kept, homes, strict=True)
+    }
     values = schedule.begun(sources, numbers, line)
 
-    def element(known: State, each: _Pass, j: Dynamic) -> State:
+    def element(known: State, each: Pass, j: Dynamic) -> State:
         at = (*line, *unravel(j, sizes))
         loaded = [sources[formula.terms[k].position][at] for k in each.loads]
-        recalled = [rooms[schedule.kept.index(k)][j] for k in each.recalls]
+        recalled = [rooms[k][j] for k in each.recalls]
         found = formula.computed(
             placed(known, each.loads + each.recalls, loaded + recalled), each.maps
         )
         for k in each.keeps:
-            rooms[schedule.kept.index(k)][j] = found[k]
+            rooms[k][j] = found[k]
         return tuple(found[k] for k in each.goals)
 
-    def folded(known: State, each: _Pass) -> State:
+    def folded(known: State, each: Pass) -> State:
         def item(j: Dynamic) -> Item:
             return element(known, each, j), j
 
@@ -213,12 +109,12 @@ def _sweep_rows(
     numbers: tuple[Dynamic, ...],
     tasks: Tasks,
     length: int,
-    schedule: Comptime[_Schedule],
+    schedule: Comptime[Schedule],
     plan: Comptime[Sweeping],
     flat: Comptime[tuple[bool, ...]],
     lead: Comptime[int],
 ) -> None:
-    """The `lead` tensor, if it is a source, is the one that stays on the chip."""
+    """The `lead` tensor, if it is a source, stays on the chip until a kept value replaces it."""
     formula, team = schedule.formula, plan.team
     line = team.task(tasks)
     origin = tasks.number(line) * length if plan.packed else 0
@@ -234,17 +130,20 @@ def _sweep_rows(
             dataclasses.replace(plan, room=0), lambda j: f32(0), f32, origin, length
         )
 
-    def loaded(each: _Pass, value: Dynamic, j: Dynamic) -> State:
+    def loaded(each: Pass, value: Dynamic, j: Dynamic) -> State:
         positions = [formula.terms[k].position for k in each.loads]
-        return tuple(value if p == lead else load(p, j) for p in positions)
+        others = [value if p == lead else load(p, j) for p in positions]
+        return *others, *(value for _ in each.recalls)
 
-    def goals(known: State, each: _Pass, operands: State) -> State:
-        found = formula.computed(placed(known, each.loads, operands), each.maps)
+    def goals(known: State, each: Pass, operands: State) -> State:
+        found = formula.computed(placed(known, each.loads + each.recalls, operands), each.maps)
         return tuple(found[k] for k in each.goals)
 
-    def folded(known: State, each: _Pass, copied: bool) -> State:
-        state = sweep.fold(each.reducer, lambda *at: goals(known, each, loaded(each, *at)), copied)
-        return schedule.totalled(known, each, team, state)
+    def terms(known: State, each: Pass) -> Callable[..., State]:
+        return lambda *at: goals(known, each, loaded(each, *at))
+
+    def replaced(old: Sweep, known: State, each: Pass) -> Sweep:
+        return old.mapped(lambda *at: terms(known, each)(*at)[0])
 
     def write(elements: Sequence[Element]) -> None:
         # A division may branch, and no driver moves a load across that.
@@ -256,7 +155,12 @@ def _sweep_rows(
                     targets[t][index(len(sources) + t, j)] = result
 
     for number, each in unroll(enumerate(schedule.passes)):
-        values = folded(formula.computed(values, each.shared), each, number > 0)
+        values = formula.computed(values, each.shared)
+        if each.keeps:
+            sweep = replaced(sweep, values, each)
+        else:
+            state = sweep.fold(each.reducer, terms(values, each), number > 0)
+            values = schedule.totalled(values, each, team, state)
     values = formula.computed(values, schedule.last.shared)
     if any(schedule.spread):
         sweep.each(write)
@@ -269,7 +173,7 @@ def _hold_rows(
     numbers: tuple[Dynamic, ...],
     tasks: Tasks,
     length: int,
-    schedule: Comptime[_Schedule],
+    schedule: Comptime[Schedule],
     plan: Comptime[Holding],
     flat: Comptime[tuple[bool, ...]],
 ) -> None:
@@ -280,7 +184,7 @@ def _hold_rows(
     values, index = schedule.begun(sources, numbers, line), _indexer(flat, line, row.origin)
     held = [[formula.nothing for _ in run] for run in row.runs]
 
-    def run_of(known: State, each: _Pass, way: int) -> list[State]:
+    def run_of(known: State, each: Pass, way: int) -> list[State]:
         first, olds = row.firsts[way], held[way]
         places = [formula.terms[k].position for k in each.loads]
         loaded = [tuple(sources[p].dtype(0) for p in places) for _ in olds]
@@ -296,7 +200,7 @@ def _hold_rows(
             for old, new in zip(olds, loaded, strict=True)
         ]
 
-    def share(each: _Pass, run: list[State], way: int) -> State:
+    def share(each: Pass, run: list[State], way: int) -> State:
         reducer, first = each.reducer, row.firsts[way] - row.origin
         states = [
             reducer.load(tuple(v[g] for g in each.goals), first + k) for k, v in enumerate(run)
@@ -350,6 +254,7 @@ def launch(
     first, length = tensors[lead], math.prod(sizes)
     scope = _staffing.best_scope(first, kept, device) if varies[lead] else Scope.UNIT
     along = [first] + [x for x, varying in zip(tensors, varies, strict=True) if varying]
+    found = survey(formula, varies)
     options: tuple[object, ...]
     written = [x for x, varying in zip(tensors[count:], varies[count:], strict=True) if varying]
     in_common = len(sizes) == 1 and shares_lines(scope, first, written)
@@ -359,18 +264,54 @@ def launch(
         )
         tensors = [x.flattest() if own else x for x, own in zip(tensors, flat, strict=True)]
         swept = isinstance(plan, Sweeping)
-        kernel, room = (_sweep_rows, 0) if swept else (_hold_rows, None)
-        schedule = _schedule(formula, varies, room)
+        kernel = _sweep_rows if swept else _hold_rows
+        schedule = schedule_for(found, found.heir(lead) if swept else found.crossing, swept)
         run, tasks = plan.team.launch(kernel, lines, (schedule, plan))
         options = (schedule, plan, flat, lead) if swept else (schedule, plan, flat)
     else:
-        team, spare = team_of(scope, device, 1, 4), device.max_shared_bytes // 8 // _MOST_KEPT
-        waits = device.is_simd and scope is Scope.PLANE and length <= spare
-        schedule = _schedule(formula, varies, _MOST_KEPT * waits)
+        team, waits = team_of(scope, device, 1, 4), device.is_simd and scope is Scope.PLANE
+        schedule, homes, spare = _waiting(found, _MOST_KEPT * waits, tensors, sizes, device)
         run, tasks = team.launch(_stream_rows, lines, (schedule,))
-        options = divisors(sizes), schedule, team, spare
+        options = divisors(sizes), schedule, team, homes, spare
     values = tuple(x.value for x in tensors)
     run(values[:count], values[count:], tuple(numbers), tasks, length, *options)
+
+
+def _waiting(
+    found: Survey, most: int, tensors: Sequence[Operand], line: Shape, device: Device
+) -> tuple[Schedule, tuple[int | None, ...], int]:
+    """A schedule that keeps as many values as fit, their homes, and the length of other rooms."""
+    terms = found.formula.terms
+    for count in range(most, 0, -1):
+        schedule = schedule_for(found, found.dear[:count], False)
+        homes = _homes(schedule, tensors) if len(line) == 1 else (None,) * len(schedule.kept)
+        pairs = zip(schedule.kept, homes, strict=True)
+        sizes = [terms[k].dtype.itemsize for k, home in pairs if home is None]
+        spare = device.max_shared_bytes // power_up(max(sum(sizes), 1))
+        if not sizes or math.prod(line) <= spare:
+            return schedule, homes, spare
+    return schedule_for(found, (), False), (), 0
+
+
+def _homes(schedule: Schedule, tensors: Sequence[Operand]) -> tuple[int | None, ...]:
+    """For each kept value, any target in which it can wait, so that the cache holds less.
+
+    A source with the same strides may be the same memory, so no later pass may load one.
+    """
+    terms, homes = schedule.formula.terms, list[int | None]()
+    whole = {
+        t: x
+        for t, x in enumerate(tensors[len(schedule.formula.tensors) :])
+        if schedule.spread[t]
+        and x.strides[-1] == 1
+        and all(stride or size == 1 for size, stride in zip(x.shape, x.strides, strict=True))
+    }
+    for k in schedule.kept:
+        later = {tensors[terms[j].position].strides for j in schedule.loads_after(k)}
+        fitting = (t for t, x in whole.items() if x.dtype is terms[k].dtype)
+        free = (t for t in fitting if t not in homes and whole[t].strides not in later)
+        homes.append(next(free, None))
+    return tuple(homes)
 
 
 def _in_runs(

@@ -59,6 +59,13 @@ class _Run:
             values = tuple(bitcast(u16(pair >> n), self.dtype) for pair in values for n in (0, 16))
         return [(value, self.first + k) for k, value in enumerate(values)]
 
+    @func
+    def mapped(self, function: Function) -> _Run:
+        registers = self.registers
+        if self.exists:
+            registers = _in_registers([function(*each) for each in self.elements()])
+        return dataclasses.replace(self, registers=registers)
+
 
 @func
 def _in_registers(values: Sequence[Dynamic]) -> State:
@@ -138,6 +145,26 @@ class Sweep:
         if self.edge.exists:
             state = reducer.combine(state, take(reducer.start(), self.edge.elements()))
         return state
+
+    @func
+    def mapped(self, function: Function) -> Sweep:
+        """After a fold, the line of `function(value, place)`, which has the same type.
+
+        What is on the chip is replaced now. The rest is computed whenever it is read.
+        """
+        if self.copy is not None:
+            for base in range(self.start, min(self.far, self.whole), self.team.step):
+                slots, places = self.team.places(base - self.start), self.team.places(base)
+                olds = [(self.copy[slot], j) for slot, j in zip(slots, places, strict=True)]
+                news = [function(*each) for each in olds]
+                for slot, value in unroll(zip(slots, news, strict=True)):
+                    self.copy[slot] = value
+        return dataclasses.replace(
+            self,
+            source=lambda j: function(self.source(j), j),
+            held=tuple(run.mapped(function) for run in self.held),
+            edge=self.edge.mapped(function),
+        )
 
     @func
     def each(self, visit: Callable[[Sequence[Element]], None]) -> None:

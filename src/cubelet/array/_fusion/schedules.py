@@ -1,0 +1,167 @@
+"""The passes in which a formula goes over a line, and the values that one leaves for the next.
+
+There is a pass for each round of reductions, and a last one that writes the results.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from cubelet.array._fusion.formulas import Formula, Role, Term, placed
+from cubelet.array._fusion.reductions import Together, together
+from cubelet.lang.annotations import Tensor
+from cubelet.lang.source import func
+from cubelet.ops._teams import State, Team
+
+Terms = tuple[int, ...]
+
+
+class Survey:
+    """`varies` says of each tensor, and then of each target, whether it changes along a line.
+
+    Each pass has `reductions`, and `goals` to find for each element. A later pass needs the
+    `crossing` values of an earlier one, and the `dear` ones are quicker kept than found again.
+    """
+
+    def __init__(self, formula: Formula, varies: tuple[bool, ...]) -> None:
+        self.formula, terms = formula, formula.terms
+        self.varying, rounds = set[int](), list[int]()
+        for k, term in enumerate(terms):
+            depth = max((rounds[j] for j in term.operands), default=0)
+            rounds.append(depth + (term.role is Role.REDUCTION))
+            mapped = term.role is Role.MAP and not self.varying.isdisjoint(term.operands)
+            if mapped or (term.role is Role.TENSOR and varies[term.position]):
+                self.varying.add(k)
+        self.spread = varies[len(formula.tensors) :]
+        reductions = [
+            tuple(k for k in formula.reductions if rounds[k] == number)
+            for number in range(1, max(rounds) + 1)
+        ]
+        goals = [tuple(terms[k].operands[0] for k in each) for each in reductions]
+        self.reductions, self.goals = (*reductions, ()), (*goals, formula.results)
+        self.crossing = self._crossing()
+        self.dear: Terms = ()
+        for k in self.crossing:
+            self.dear += (k,) * self._is_dear(k, self.dear)
+
+    def _crossing(self) -> Terms:
+        formula, done, crossing = self.formula, set[int](), set[int]()
+        for each in self.goals:
+            reached = formula.reached(each, done)
+            maps = (formula.terms[k] for k in reached if formula.terms[k].role is Role.MAP)
+            crossing |= done.intersection(each).union(
+                *(done.intersection(t.operands) for t in maps)
+            )
+            done |= self.varying.intersection(reached)
+        return tuple(sorted(crossing))
+
+    def _cone(self, k: int, known: Collection[int]) -> list[Term]:
+        """What is loaded or computed for each element, on the way to a term."""
+        formula = self.formula
+        return [formula.terms[j] for j in formula.reached([k], known) if j in self.varying]
+
+    def _is_dear(self, k: int, kept: Collection[int]) -> bool:
+        cone = self._cone(k, kept)
+        rounds = any(t.role is Role.MAP and t.dtype.is_float and t.dtype.itemsize < 4 for t in cone)
+        return rounds or any(t.costly for t in cone) or sum(t.role is Role.TENSOR for t in cone) > 1
+
+    def first_needing(self, k: int) -> int:
+        """The number of the first pass that needs a term."""
+        return next(n for n, each in enumerate(self.goals) if k in self.formula.reached(each, ()))
+
+    def heir(self, position: int) -> Terms:
+        """Any one costly value that can take a tensor's place, after the first pass.
+
+        It has the tensor's type, and from then on the tensor is needed only by way of it.
+        """
+        formula, terms = self.formula, self.formula.terms
+        for old, k in itertools.product(formula.tensors[position : position + 1], self.crossing):
+            first = self.first_needing(k)
+            needed = formula.reached(itertools.chain(*self.goals[first:]), [k])
+            fits = first and terms[k].dtype is terms[old].dtype and old not in needed
+            if fits and any(t.costly for t in self._cone(k, ())):
+                return (k,)
+        return ()
+
+
+survey = functools.lru_cache(maxsize=1 << 12)(Survey)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`shared` maps have one value for the line. For each element it then `recalls` values of
+    earlier passes, `loads` tensors, computes `maps`, and `keeps` some values for later.
+    """
+
+    shared: Terms
+    recalls: Terms
+    loads: Terms
+    maps: Terms
+    keeps: Terms
+    reductions: Terms
+    goals: Terms
+    reducer: Together
+
+
+class Schedule:
+    """The `kept` values are found once. If `apart`, the only one has a pass to itself."""
+
+    def __init__(self, found: Survey, kept: Terms, apart: bool) -> None:
+        self.formula, self.kept, self.spread = found.formula, kept, found.spread
+        formula, terms, varying = found.formula, found.formula.terms, found.varying
+        self.steady = tuple(k for k in formula.tensors if k not in varying)
+        rounds = list(zip(found.reductions, found.goals, strict=True))
+        for k in kept if apart else ():
+            rounds.insert(found.first_needing(k), ((), (k,)))
+        known, passes = set[int](), []
+        for own, goals in rounds:
+            reached = formula.reached(goals, known)
+            maps = [k for k in reached if terms[k].role is Role.MAP]
+            used = set(goals).union(*(terms[k].operands for k in maps))
+            once = tuple(k for k in maps if k not in varying)
+            keeps = tuple(k for k in reached if k in kept)
+            passes.append(
+                Pass(
+                    once,
+                    tuple(k for k in kept if k in known and k in used),
+                    tuple(k for k in reached if k in varying and k in formula.tensors),
+                    tuple(k for k in maps if k in varying),
+                    keeps,
+                    own,
+                    goals,
+                    together(formula, own),
+                )
+            )
+            known.update(once, keeps)
+        self.passes, self.last = tuple(passes[:-1]), passes[-1]
+
+    def loads_after(self, k: int) -> set[int]:
+        """The tensors that are loaded after the pass that keeps a value."""
+        passes = (*self.passes, self.last)
+        number = next(n for n, each in enumerate(passes) if k in each.keeps)
+        return {j for each in passes[number + 1 :] for j in each.loads}
+
+    @func
+    def begun(self, sources: Sequence[Tensor], numbers: State, line: State) -> State:
+        formula = self.formula
+        loaded = tuple(sources[formula.terms[k].position][line] for k in self.steady)
+        return placed(formula.nothing, self.steady + formula.numbers, loaded + numbers)
+
+    @func
+    def totalled(self, values: State, each: Pass, team: Team, state: State) -> State:
+        totals = each.reducer.finish(team.join(state, each.reducer.combine))
+        pairs = zip(each.reductions, totals, strict=True)
+        return placed(values, each.reductions, [self.formula.terms[k].rounded(v) for k, v in pairs])
+
+    @func
+    def write_line(self, values: State, targets: Sequence[Tensor], team: Team, line: State) -> None:
+        if team.member == 0:
+            for k, target, spread in zip(self.last.goals, targets, self.spread, strict=True):
+                if not spread:
+                    target[line] = values[k]
+
+
+schedule_for = functools.lru_cache(maxsize=1 << 12)(Schedule)
