@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import cubelet as cb
 from cubelet import ops
-from cubelet.ops import _gather
+from cubelet.ops import _gather, _map
 from cubelet.ops._indexing import compaction
 from cubelet.ops._scatter import atomics, plans, private, sorting
 from draws import BF16, FLOATS, INTEGERS, as_torch, assert_close, examples, is_float
@@ -81,11 +81,9 @@ def test_gather_nd(device, draw):
     assert_same(ops.gather_nd(x, index, out=draw.out(expected.shape, x.dtype)), expected)
 
 
-@pytest.mark.parametrize(
-    ("target", "wide"), [("cpu", r"load <\d+ x float>"), ("cuda-sm90", r"Pack<\w+, 4>")]
-)
-def test_rows_are_gathered_in_vectors(monkeypatch, target, wide):
-    codes, kernel_for = [], _gather.kernel_for
+def codes_of(monkeypatch, module, target):
+    """A list that gains the code of each of a module's launches, which then do not run."""
+    codes, kernel_for = [], module.kernel_for
 
     class Recorder:
         def __init__(self, *plan):
@@ -95,10 +93,45 @@ def test_rows_are_gathered_in_vectors(monkeypatch, target, wide):
             compile_for = self.kernel.over(shape).compile
             return lambda *arguments: codes.append(compile_for(*arguments, target=target).code)
 
-    monkeypatch.setattr(_gather, "kernel_for", Recorder)
+    monkeypatch.setattr(module, "kernel_for", Recorder)
+    return codes
+
+
+@pytest.mark.parametrize(
+    ("target", "wide"), [("cpu", r"load <\d+ x float>"), ("cuda-sm90", r"Pack<\w+, 4>")]
+)
+def test_rows_are_gathered_in_vectors(monkeypatch, target, wide):
+    codes = codes_of(monkeypatch, _gather, target)
     ops.embedding(torch.zeros((5, 7), dtype=torch.int64), torch.zeros(9, 64))
     assert re.search(wide, codes[0])
     assert "masked.gather" not in codes[0]
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        (_gather, lambda x: ops.gather(x, 1, np.zeros(x.shape, "i8"))),
+        (_map, lambda x: ops.where(x[:, :1] > 0, x, 1)),
+    ],
+)
+def test_the_cpu_stores_short_packed_rows_in_vectors(monkeypatch, module, call):
+    codes = codes_of(monkeypatch, module, "cpu")
+    call(np.zeros((70, 3), "f4"))
+    assert re.search(r"store <\d+ x ", codes[0])
+    assert "masked.scatter" not in codes[0]
+
+
+@pytest.mark.parametrize("length", [2, 4, 5, 17, 70])
+@pytest.mark.parametrize("step", [1, -1, 2])
+def test_short_rows_are_right_whichever_tensors_are_packed(device, length, step):
+    random = np.random.default_rng(length)
+    x = random.standard_normal((37 * abs(step), length), "f4")[::step]
+    index = random.integers(length, size=x.shape)
+    assert_array_equal(ops.gather(x, 1, index), np.take_along_axis(x, index, 1))
+    index, out = random.integers(37, size=(1, length)), np.empty((37, length + 1), "f4")[:, 1:]
+    spread = np.broadcast_to(index, x.shape)
+    assert_array_equal(ops.gather(x, 0, spread, out=out), np.take_along_axis(x, spread, 0))
+    assert_array_equal(ops.where(x[:, :1] > 0, x, x[0]), np.where(x[:, :1] > 0, x, x[0]))
 
 
 @examples(5)

@@ -12,6 +12,7 @@ import numpy as np
 from cubelet.errors import LaunchError
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
+from cubelet.lang.values.positions import ABSOLUTE_POS, coords
 from cubelet.lang.values.runtime import describe
 from cubelet.runtime import observers
 from cubelet.std.division import FastDivmod
@@ -139,3 +140,13 @@ def unravel(position: Dynamic, sizes: tuple[FastDivmod | None, ...]) -> tuple[Dy
         position, coordinate = divmod(position, size)
         inner = (coordinate, *inner)
     return (position, *inner) if sizes else ()
+
+
+@func
+def own_place(sizes: tuple[FastDivmod | None, ...]) -> tuple[Dynamic, ...]:
+    """A unit's coordinates in an `over` launch, which with `sizes` has their shape as one axis.
+
+    Its row-major position then follows them. That keeps a packed tensor's accesses in vectors,
+    where coordinates that come from divisions would make gathers of them.
+    """
+    return (*unravel(ABSOLUTE_POS, sizes), ABSOLUTE_POS) if sizes else coords()

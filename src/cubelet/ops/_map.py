@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, with_checks
-from cubelet.lang.values.positions import ABSOLUTE_POS, coords
-from cubelet.ops._axes import Shape, by_stride, divisors, merged, unravel
+from cubelet.ops._axes import Shape, by_stride, divisors, merged, own_place
 from cubelet.ops._launching import kernel_for
 from cubelet.ops._operands import Operand
-from cubelet.ops._planning import interned
+from cubelet.ops._planning import SIMD_ROW, interned
+from cubelet.runtime.dlpack import packed
+from cubelet.runtime.placement import place
 from cubelet.std.division import FastDivmod
 
-# A register or a thread stays within a row, so shorter rows than this are run as one.
+# A GPU's thread stays within a row, so shorter rows than this are run as one.
 _SHORT_ROW = 12
 
 
@@ -44,7 +45,7 @@ def _map(
     sizes: tuple[FastDivmod | None, ...],
     walks: Comptime[tuple[_Walk | None, ...]],
 ) -> None:
-    at = unravel(ABSOLUTE_POS, sizes) if sizes else coords()
+    at = own_place(sizes)
     reads = zip(sources, walks[len(targets) :], strict=True)
     found = with_checks(
         function, *[x if walk is None else x[_position(x, walk, at)] for x, walk in reads]
@@ -90,10 +91,14 @@ def map_into(
     if 0 in shape:
         return
     sizes, views = _arrange(shape, tuple(x.strides for x in tensors))
+    flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
+    simd = flat and place([x.whole for x in tensors]).is_simd
+    if simd and (flat := sizes[-1] < SIMD_ROW):
+        whole = interned(_Walk((len(sizes),), (False,))), (math.prod(sizes),), (1,), 0
+        views = [whole if view[1:] == (sizes, packed(sizes), 0) else view for view in views]
     placed = ((view[0], x.strided(*view[1:]).value) for x, view in zip(tensors, views, strict=True))
     pairs = [next(placed) if isinstance(x, Operand) else (None, x) for x in (*outs, *sources)]
     walks, values = interned(tuple(pair[0] for pair in pairs)), tuple(pair[1] for pair in pairs)
-    flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
     kind = kind or getattr(function, "__code__", None), walks, flat, *(x.dtype for x in tensors)
     kernel_for(_map, kind).over(math.prod(sizes) if flat else sizes)(
         function, values[: len(outs)], values[len(outs) :], divisors(sizes) if flat else (), walks

@@ -14,6 +14,8 @@ T = TypeVar("T", bound=Hashable)
 VECTOR_BYTES = 16
 # A line of a GPU's cache, and the least part of one that goes to or from memory.
 LINE_BYTES, SECTOR_BYTES = 128, 32
+# From this length, a CPU is quicker with a register for each row than with gathers across rows.
+SIMD_ROW = 5
 # Assumed of a GPU whose driver does not say.
 _PROCESSORS = 64
 
