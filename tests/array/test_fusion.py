@@ -98,6 +98,18 @@ def test_many_reductions_of_a_long_line_fit_in_shared_memory(device):
     np.testing.assert_array_equal(found.numpy(), wanted)
 
 
+@pytest.mark.parametrize("length", [301, 40_003])
+def test_lines_are_right_when_their_reduction_is_in_another_kernel(device, length):
+    narrow, wide = randoms((3, length), dtype=np.float16)[0], randoms((3, length), 1)[0]
+    x, y = own(narrow, wide)
+    tops = xp.astype(xp.max(x, axis=1, keepdims=True), xp.float32)
+    np.testing.assert_array_equal((y - tops).numpy(), wide - narrow.max(1, keepdims=True))
+    found, wanted = xp.max(y, axis=1, keepdims=True), wide.max(1, keepdims=True)
+    for _ in range(50):
+        found, wanted = found * 0.5 + 1, wanted * 0.5 + 1
+    np.testing.assert_array_equal((y - found).numpy(), wide - wanted)
+
+
 def test_a_long_line_gives_the_first_of_its_equal_maxima(device):
     host = np.zeros((3, 40_003), np.float32)
     host[:, [0, 9, 20_000, -1]] = 1
@@ -147,14 +159,21 @@ def kept_wider(then, x, w):
     return xp.astype(then(powers / then(top(then(powers * w)))), x.dtype)
 
 
-@pytest.mark.parametrize("function", [kept_once, read_after_keeping, kept_twice, kept_wider])
+def kept_at_once(then, x, w):
+    powers = then(xp.exp(x))
+    return powers / then(top(powers))
+
+
+@pytest.mark.parametrize(
+    "function", [kept_once, read_after_keeping, kept_twice, kept_wider, kept_at_once]
+)
 @pytest.mark.parametrize(
     ("dtype", "length"), [("f4", 301), ("f4", 70_003), (cb.bf16.dtype, 90_001), ("f2", 40_000)]
 )
 def test_values_that_wait_between_passes_keep_their_bits(
     device, monkeypatch, function, dtype, length
 ):
-    """Maxima have no order of adding. The result is new, then its input's memory, then a view."""
+    """Maxima have no order of adding. The result is new, then lent memory, then its own input."""
     monkeypatch.setattr(fused_rows, "idles", lambda *_: False)
     hosts = randoms((3, length), length, dtype=dtype)
     x, w = own(*hosts)
@@ -168,13 +187,67 @@ def test_values_that_wait_between_passes_keep_their_bits(
     np.testing.assert_array_equal(x.numpy(), wanted)
 
 
-@pytest.mark.parametrize("length", [301, 70_005])
-def test_a_softmax_keeps_its_exponentials(device, monkeypatch, length):
+@pytest.mark.parametrize(
+    ("target", "source"),
+    [
+        (np.s_[1:, :150], np.s_[:-1, :150]),
+        (np.s_[:, 1:], np.s_[:, :-1]),
+        (np.s_[:, ::2], np.s_[:, 1::2]),
+        (np.s_[:, :150], np.s_[:1, 150:]),
+    ],
+)
+def test_a_value_never_waits_where_its_input_still_is(device, target, source):
+    host, weight = randoms((5, 300), 1)
+    x, w = own(host, weight)
+    host[target] = read_after_keeping(step_by_step, x[source], w).numpy()
+    x[target] = read_after_keeping(lambda v: v, x[source], w)
+    np.testing.assert_array_equal(x.numpy(), host)
+
+
+@pytest.mark.parametrize("step", [310, 1])
+def test_a_value_waits_in_no_result_whose_lines_overlap(monkeypatch, step):
+    asked = calls(monkeypatch, fused_rows, "_homes")
+    windows = np.lib.stride_tricks.as_strided(np.zeros(2000, "f4"), (5, 303), (4 * step, 4))
+    cb.asarray(windows)[...] = softmax(xp, *own(*randoms((5, 303))))
+    cb.device().sync()
+    assert (0 in fused_rows._homes(*asked[0])) == (step > 1)
+
+
+def test_a_value_waits_along_a_line_of_several_axes(device):
+    hosts = randoms((4, 6, 100), 100)
+    x, w = own(*hosts)
+    wanted = softmax(np, hosts[0].astype(np.float64) * hosts[1], (1, 2))
+    np.testing.assert_allclose(softmax(xp, x * w, (1, 2)).numpy(), wanted, rtol=2e-5)
+
+
+def kept_terms(monkeypatch, function, shape, dtype):
     monkeypatch.setattr(fused_rows, "idles", lambda *_: False)
     scheduled = calls(monkeypatch, fused_rows, "schedule_for")
-    softmax(xp, *own(*randoms((4, length)))).numpy()
+    function(*own(*randoms(shape, dtype=dtype))).numpy()
     found, kept, _ = scheduled[-1]
-    assert found.formula.terms[kept[-1]].costly
+    return [found.formula.terms[k] for k in kept]
+
+
+def centred(x):
+    return x - xp.mean(x, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("length", [301, 70_005, 200_003])
+@pytest.mark.parametrize(
+    ("before", "dtype"), [(lambda x: x, "f4"), (lambda x: centred(x * 0.5), cb.bf16.dtype)]
+)
+def test_a_softmax_keeps_its_exponentials(device, monkeypatch, length, before, dtype):
+    kept = kept_terms(monkeypatch, lambda x: softmax(xp, before(x)), (4, length), dtype)
+    assert kept[-1].costly
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("f4", 0), ("f2", 1)])
+def test_the_cpu_keeps_a_cheap_value_only_to_spare_its_rounding(monkeypatch, dtype, count):
+    def scaled(x):
+        gaps = centred(x)
+        return gaps / top(gaps)
+
+    assert len(kept_terms(monkeypatch, scaled, (4, 307), dtype)) == count
 
 
 def test_a_result_that_nothing_can_see_is_never_computed(device):

@@ -69,6 +69,8 @@ def test_arithmetic_on_bf16_rounds_ties_to_even_and_keeps_nan(device, function):
     [
         lambda a, b: a * b,
         lambda a, b: cb.where(a > 0, b, a + 1),
+        lambda a, b: cb.where(a < 0, a + 1, b),
+        lambda a, b: cb.fma(a, a, b),
         lambda a, b: a + cb.bitcast(cb.bitcast(b, cb.u32) >> 15 << 15, cb.f32),
         lambda a, b: a + cb.bitcast(cb.u32(0x7FFFFFFF), cb.f32),
     ],

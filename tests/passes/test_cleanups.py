@@ -67,6 +67,21 @@ def test_only_a_shared_divisor_of_halves_becomes_a_reciprocal(dtype, shared):
     assert ("1.0f / " in code) == (shared and dtype is not cb.f32)
 
 
+@pytest.mark.parametrize("apart", [True, False])
+def test_quotients_outside_loops_share_a_reciprocal_only_on_one_path(apart):
+    @cb.kernel
+    def divide(x, divisors):
+        divisor = divisors[0]
+        for k in cb.unroll(range(4)):
+            if not apart or x[k] > 0:
+                x[k] /= divisor
+
+    x, divisors = np.float16([3, 6, 1, 12]), np.float16([3])
+    assert ("1.0f / " in divide[1, 1].compile(x, divisors, target="cuda-sm90").code) != apart
+    divide[1, 1](x, divisors)
+    np.testing.assert_array_equal(x, np.float16([1, 2, 1 / 3, 4]))
+
+
 @pytest.mark.parametrize(("other", "tests"), [(cb.bf16, False), (cb.f32, True)])
 def test_the_cpu_rounds_arithmetic_on_bf16_with_no_test_for_nan(other, tests):
     @cb.kernel

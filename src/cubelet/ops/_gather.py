@@ -19,6 +19,9 @@ from cubelet.ops._planning import SIMD_ROW, interned
 from cubelet.runtime.dlpack import packed
 from cubelet.std.division import FastDivmod
 
+# A register stays within a row. Where it gathers anyway, shorter rows than this are run as one.
+_SHORT_REGISTERS = 4
+
 
 @dataclass(frozen=True)
 class _Axes:
@@ -65,9 +68,8 @@ def _arrange(
     order = by_stride(range(len(shape)), strides[0])
     sizes, steps = merged([shape[k] for k in order], [[each[k] for k in order] for each in strides])
     sizes, steps = sizes or (1,), [step or (0,) for step in steps]
-    # A register stays within a row. If it gathers anyway, it is better filled from several.
-    gathers = any(step[-1] for step in steps[2:])
-    flat = lanes > 0 and len(sizes) > 1 and sizes[-1] < (4 * lanes if gathers else SIMD_ROW)
+    short = _SHORT_REGISTERS * lanes if any(step[-1] for step in steps[2:]) else SIMD_ROW
+    flat = lanes > 0 and len(sizes) > 1 and sizes[-1] < short
 
     def changing(group: Sequence[Shape]) -> tuple[int, ...]:
         if flat and all(step == packed(sizes) for step in group):

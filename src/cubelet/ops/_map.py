@@ -30,6 +30,10 @@ class _Walk:
     backwards: tuple[bool, ...]
 
 
+# A tensor's walk, and the shape, strides and offset that go with it.
+_View = tuple[_Walk, Shape, Shape, int]
+
+
 @func
 def _position(x: Tensor, walk: Dynamic, at: tuple[Dynamic, ...]) -> tuple[Dynamic, ...]:
     return tuple(
@@ -56,9 +60,7 @@ def _map(
 
 
 @functools.lru_cache(maxsize=4096)
-def _arrange(
-    shape: Shape, strides: tuple[Shape, ...]
-) -> tuple[Shape, list[tuple[_Walk, Shape, Shape, int]]]:
+def _arrange(shape: Shape, strides: tuple[Shape, ...]) -> tuple[Shape, list[_View]]:
     """The launch's shape, which follows the first tensor's memory, and each tensor's view."""
     order = by_stride(range(len(shape)), strides[0])
     sizes, steps = merged([shape[k] for k in order], [[each[k] for k in order] for each in strides])
@@ -71,6 +73,12 @@ def _arrange(
             (walk, tuple(sizes[k] for k in axes), tuple(abs(step[k]) for k in axes), offset)
         )
     return sizes or (1,), views
+
+
+def _by_position(sizes: Shape, views: Sequence[_View]) -> list[_View]:
+    """With each packed tensor as one axis, which the last number of `own_place` indexes."""
+    whole = interned(_Walk((len(sizes),), (False,))), (math.prod(sizes),), (1,), 0
+    return [whole if view[1:] == (sizes, packed(sizes), 0) else view for view in views]
 
 
 def map_into(
@@ -92,10 +100,9 @@ def map_into(
         return
     sizes, views = _arrange(shape, tuple(x.strides for x in tensors))
     flat = len(sizes) > 1 and sizes[-1] < _SHORT_ROW
-    simd = flat and place([x.whole for x in tensors]).is_simd
-    if simd and (flat := sizes[-1] < SIMD_ROW):
-        whole = interned(_Walk((len(sizes),), (False,))), (math.prod(sizes),), (1,), 0
-        views = [whole if view[1:] == (sizes, packed(sizes), 0) else view for view in views]
+    if flat and place([x.whole for x in tensors]).is_simd:
+        flat = sizes[-1] < SIMD_ROW
+        views = _by_position(sizes, views) if flat else views
     placed = ((view[0], x.strided(*view[1:]).value) for x, view in zip(tensors, views, strict=True))
     pairs = [next(placed) if isinstance(x, Operand) else (None, x) for x in (*outs, *sources)]
     walks, values = interned(tuple(pair[0] for pair in pairs)), tuple(pair[1] for pair in pairs)

@@ -47,7 +47,7 @@ class Capabilities:
     splits_vectors: bool = False
     # Whether a division is correctly rounded, subnormals and all, and so costs several products.
     divides_exactly: bool = False
-    # Whether a NaN that arithmetic gives has an operand's fraction, or only the quiet bit.
+    # Whether a NaN result is an operand's NaN, made quiet, or else has only the quiet bit.
     keeps_nan_fractions: bool = False
     # Whether the driver may reorder float arithmetic, whatever the code says.
     reassociates: bool = False

@@ -51,30 +51,31 @@ def _has_no_long_nan(value: Value) -> bool:
 
 def share_reciprocals(function: Function) -> Function:
     """Multiplies by a reciprocal where a divisor serves a loop, or several quotients."""
-    found = list(_quotients(function.body, None))
-    uses = collections.Counter(halves[1] for _, halves, _ in found)
+    found = list(_quotients(function.body, frozenset(), frozenset()))
+    uses = collections.Counter((halves[1], op.result.block) for op, halves, _ in found)
     chosen = {
         op: halves
-        for op, halves, loop in found
-        if uses[halves[1]] >= _FEWEST_QUOTIENTS or (loop and not _is_within(halves[1], loop))
+        for op, halves, invariant in found
+        if invariant or uses[halves[1], op.result.block] >= _FEWEST_QUOTIENTS
     }
     return _ByReciprocals(chosen).run(function) if chosen else function
 
 
-def _quotients(block: Block, loop: Op | None) -> Iterator[tuple[Op, list[Value], Op | None]]:
-    """Each narrowing that ends a division in one 16-bit type, its operands and its nearest loop."""
+def _quotients(
+    block: Block, around: frozenset[Block], outside: frozenset[Block]
+) -> Iterator[tuple[Op, list[Value], bool]]:
+    """Each narrowing that ends a division in one 16-bit type, its operands, and whether the divisor
+    is from one of the blocks `outside` the nearest loop. Those `around` hold this block.
+    """
+    around |= {block}
     for op in block.ops:
         for region in op.regions:
-            yield from _quotients(region, loop if op.kind is ops.IF else op)
+            yield from _quotients(region, around, outside if op.kind is ops.IF else around)
         if op.kind is ops.NARROW and op.result.type.bits == 16:
             wide = op.operands[0].made_by(ops.DIV)
             halves = [half for value in wide for half in value.made_by(ops.EXTEND)]
             if [half.type for half in halves] == [op.result.type] * 2:
-                yield op, halves, loop
-
-
-def _is_within(value: Value, loop: Op) -> bool:
-    return any(value.block in inner.regions for inner in loop.walk())
+                yield op, halves, bool(outside) and halves[1].block in (None, *outside)
 
 
 class _ByReciprocals(Rewriter):

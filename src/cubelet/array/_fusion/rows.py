@@ -30,6 +30,7 @@ from cubelet.ops._operands import Operand
 from cubelet.ops._planning import VECTOR_BYTES, power_up
 from cubelet.ops._reduction.kernel import fold
 from cubelet.ops._reduction.reducers import Item
+from cubelet.ops._results import overlaps_itself
 from cubelet.ops._staffing import by_lines, team_of
 from cubelet.ops._teams import Scope, State, Tasks, Team, choose, tree
 from cubelet.std.division import FastDivmod
@@ -123,12 +124,12 @@ def _sweep_rows(
     def load(position: int, j: Dynamic) -> Dynamic:
         return sources[position][index(position, j)]
 
+    # The first fold fills the copy, and there is none if the reductions are in another kernel.
+    own = plan if lead < len(sources) and schedule.passes else dataclasses.replace(plan, room=0)
     if lead < len(sources):
-        sweep = begin_sweep(plan, lambda j: load(lead, j), sources[lead].dtype, origin, length)
+        sweep = begin_sweep(own, lambda j: load(lead, j), sources[lead].dtype, origin, length)
     else:
-        sweep = begin_sweep(
-            dataclasses.replace(plan, room=0), lambda j: f32(0), f32, origin, length
-        )
+        sweep = begin_sweep(own, lambda j: f32(0), f32, origin, length)
 
     def loaded(each: Pass, value: Dynamic, j: Dynamic) -> State:
         positions = [formula.terms[k].position for k in each.loads]
@@ -283,7 +284,7 @@ def _waiting(
     """A schedule that keeps as many values as fit, their homes, and the length of other rooms."""
     terms = found.formula.terms
     for count in range(most, 0, -1):
-        schedule = schedule_for(found, found.dear[:count], False)
+        schedule = schedule_for(found, found.dearest(count), False)
         homes = _homes(schedule, tensors) if len(line) == 1 else (None,) * len(schedule.kept)
         pairs = zip(schedule.kept, homes, strict=True)
         sizes = [terms[k].dtype.itemsize for k, home in pairs if home is None]
@@ -299,12 +300,11 @@ def _homes(schedule: Schedule, tensors: Sequence[Operand]) -> tuple[int | None, 
     A source with the same strides may be the same memory, so no later pass may load one.
     """
     terms, homes = schedule.formula.terms, list[int | None]()
+    targets = enumerate(tensors[len(schedule.formula.tensors) :])
     whole = {
         t: x
-        for t, x in enumerate(tensors[len(schedule.formula.tensors) :])
-        if schedule.spread[t]
-        and x.strides[-1] == 1
-        and all(stride or size == 1 for size, stride in zip(x.shape, x.strides, strict=True))
+        for t, x in targets
+        if schedule.spread[t] and x.strides[-1] == 1 and not overlaps_itself(x.argument)
     }
     for k in schedule.kept:
         later = {tensors[terms[j].position].strides for j in schedule.loads_after(k)}

@@ -23,29 +23,26 @@ class Survey:
     """`varies` says of each tensor, and then of each target, whether it changes along a line.
 
     Each pass has `reductions`, and `goals` to find for each element. A later pass needs the
-    `crossing` values of an earlier one, and the `dear` ones are quicker kept than found again.
+    `crossing` values of an earlier one.
     """
 
     def __init__(self, formula: Formula, varies: tuple[bool, ...]) -> None:
         self.formula, terms = formula, formula.terms
-        self.varying, rounds = set[int](), list[int]()
+        self.varying, depths = set[int](), list[int]()
         for k, term in enumerate(terms):
-            depth = max((rounds[j] for j in term.operands), default=0)
-            rounds.append(depth + (term.role is Role.REDUCTION))
+            depth = max((depths[j] for j in term.operands), default=0)
+            depths.append(depth + (term.role is Role.REDUCTION))
             mapped = term.role is Role.MAP and not self.varying.isdisjoint(term.operands)
             if mapped or (term.role is Role.TENSOR and varies[term.position]):
                 self.varying.add(k)
         self.spread = varies[len(formula.tensors) :]
         reductions = [
-            tuple(k for k in formula.reductions if rounds[k] == number)
-            for number in range(1, max(rounds) + 1)
+            tuple(k for k in formula.reductions if depths[k] == number)
+            for number in range(1, max(depths) + 1)
         ]
         goals = [tuple(terms[k].operands[0] for k in each) for each in reductions]
         self.reductions, self.goals = (*reductions, ()), (*goals, formula.results)
         self.crossing = self._crossing()
-        self.dear: Terms = ()
-        for k in self.crossing:
-            self.dear += (k,) * self._is_dear(k, self.dear)
 
     def _crossing(self) -> Terms:
         formula, done, crossing = self.formula, set[int](), set[int]()
@@ -63,25 +60,34 @@ class Survey:
         formula = self.formula
         return [formula.terms[j] for j in formula.reached([k], known) if j in self.varying]
 
-    def _is_dear(self, k: int, kept: Collection[int]) -> bool:
-        cone = self._cone(k, kept)
-        rounds = any(t.role is Role.MAP and t.dtype.is_float and t.dtype.itemsize < 4 for t in cone)
-        return rounds or any(t.costly for t in cone) or sum(t.role is Role.TENSOR for t in cone) > 1
+    def dearest(self, count: int) -> Terms:
+        """At most so many values that are quicker kept than found again. Costly ones go first."""
+        dear: dict[int, bool] = {}
+        for k in self.crossing:
+            cone = self._cone(k, dear)
+            costly, loads = any(t.costly for t in cone), sum(t.role is Role.TENSOR for t in cone)
+            results = (t.dtype for t in cone if t.role is Role.MAP)
+            if costly or loads > 1 or any(t.is_float and t.itemsize < 4 for t in results):
+                dear[k] = costly
+        return tuple(sorted(sorted(dear, key=lambda k: not dear[k])[:count]))
 
     def first_needing(self, k: int) -> int:
         """The number of the first pass that needs a term."""
         return next(n for n, each in enumerate(self.goals) if k in self.formula.reached(each, ()))
 
     def heir(self, position: int) -> Terms:
-        """Any one costly value that can take a tensor's place, after the first pass.
+        """Any one costly value that can take a source's place, which the first pass fills.
 
-        It has the tensor's type, and from then on the tensor is needed only by way of it.
+        It has the source's type, and from then on the source is needed only by way of it.
         """
         formula, terms = self.formula, self.formula.terms
-        for old, k in itertools.product(formula.tensors[position : position + 1], self.crossing):
+        if position >= len(formula.tensors):
+            return ()
+        old = formula.tensors[position]
+        for k in self.crossing:
             first = self.first_needing(k)
             needed = formula.reached(itertools.chain(*self.goals[first:]), [k])
-            fits = first and terms[k].dtype is terms[old].dtype and old not in needed
+            fits = first > 0 and terms[k].dtype is terms[old].dtype and old not in needed
             if fits and any(t.costly for t in self._cone(k, ())):
                 return (k,)
         return ()
@@ -113,11 +119,12 @@ class Schedule:
         self.formula, self.kept, self.spread = found.formula, kept, found.spread
         formula, terms, varying = found.formula, found.formula.terms, found.varying
         self.steady = tuple(k for k in formula.tensors if k not in varying)
-        rounds = list(zip(found.reductions, found.goals, strict=True))
+        stages = list(zip(found.reductions, found.goals, strict=True))
+        assert not apart or len(kept) <= 1
         for k in kept if apart else ():
-            rounds.insert(found.first_needing(k), ((), (k,)))
+            stages.insert(found.first_needing(k), ((), (k,)))
         known, passes = set[int](), []
-        for own, goals in rounds:
+        for own, goals in stages:
             reached = formula.reached(goals, known)
             maps = [k for k in reached if terms[k].role is Role.MAP]
             used = set(goals).union(*(terms[k].operands for k in maps))
