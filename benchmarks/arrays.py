@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -23,8 +24,22 @@ _CHAIN_SIZES = {
     "cuda": (1 << 28, 250_000_003, 10 << 28),
 }
 _ROW_SHAPES = {
-    "cpu": ((4096, 1024), (4001, 1003), (40960, 1024)),
+    "cpu": ((4096, 1024), (4001, 1003), (40960, 1024), (128, 50257)),
     "cuda": ((65536, 4096), (60001, 4099), (655360, 4096), (4096, 50257)),
+}
+# These have no target: few long rows, short rows, and a small call.
+_OTHER_ROW_SHAPES = {
+    "cpu": ((4, 1_000_003), (100_003, 24), (256, 768)),
+    "cuda": ((64, 2_000_003), (5_000_009, 24)),
+}
+_ELSEWHERE = "written out, at other shapes"
+# The type in memory, and that of each operation's result.
+_ROW_TYPES = {
+    "written out": (cb.f32, cb.f32),
+    "written out in f32, of bf16": (cb.bf16, cb.f32),
+    "written out in bf16": (cb.bf16, cb.bf16),
+    "written out in f16": (cb.f16, cb.f16),
+    _ELSEWHERE: (cb.f32, cb.f32),
 }
 _DECODING_TARGETS = {"cpu": 1.2, "cuda": 4.0, "vulkan": 2.0}
 _PROMPT, _NEW_TOKENS = 16, 64
@@ -79,23 +94,29 @@ def _softmax(xp: Any, x: Any) -> Any:
     return powers / xp.sum(powers, axis=-1, keepdims=True)
 
 
-def _written_out(device: cb.Device, shape: tuple[int, int], rounds: int) -> None:
+def _written_out(device: cb.Device, how: str, shape: tuple[int, int], rounds: int) -> None:
+    stored, working = _ROW_TYPES[how]
+    tolerance = max(1e-5, 8 * float(ml_dtypes.finfo(stored.dtype).eps))
     x, weight, bias = (
-        ops.randn(sizes, seed=seed, out=cb.empty(sizes))
+        ops.randn(sizes, seed=seed, out=cb.empty(sizes, stored))
         for seed, sizes in enumerate([shape, shape[1:], shape[1:]])
     )
 
     def compare(name: str, function: Any, library: Callable[[], object], *others: Any) -> None:
+        def ours() -> Any:
+            if working is stored:
+                return function(xp, x, *others)
+            return xp.astype(function(xp, xp.astype(x, working), *others), stored)
+
         hosts = (each.numpy().astype(np.float64) for each in (x[-64:], *others))
-        found = function(xp, x, *others)[-64:].numpy()
-        measure.require_close(OURS, found, function(np, *hosts), 1e-5)
+        measure.require_close(OURS, ours()[-64:].numpy(), function(np, *hosts), tolerance)
         samplers = {
-            OURS: _finished(lambda: function(xp, x, *others), device.sync),
+            OURS: _finished(ours, device.sync),
             "cubelet.ops": _finished(library, device.sync),
         }
         timings = measure.interleaved(samplers, rounds)
-        size = "×".join(map(str, shape))
-        report.rows(f"{name}, written out", size, timings, {"cubelet.ops": 0.85})
+        target = None if how == _ELSEWHERE else 0.85
+        report.rows(f"{name}, {how}", "×".join(map(str, shape)), timings, {"cubelet.ops": target})
 
     compare("softmax", _softmax, lambda: ops.softmax(x, axis=-1))
     compare(
@@ -209,8 +230,10 @@ def run(device_name: str, wanted: Collection[str], sizes: int | None, rounds: in
         for size in _CHAIN_SIZES[device_name][:sizes] if "chain" in names else ():
             _chain(device, size, rounds)
         torch.cuda.empty_cache()
-        for shape in _ROW_SHAPES[device_name][:sizes] if "written-out" in names else ():
-            _written_out(device, shape, rounds)
+        for how in _ROW_TYPES if "written-out" in names else ():
+            shapes = _OTHER_ROW_SHAPES if how == _ELSEWHERE else _ROW_SHAPES
+            for shape in shapes[device_name][:sizes]:
+                _written_out(device, how, shape, rounds)
         device.release_memory()
         if "operation" in names:
             _operation(device, rounds)
