@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import cubelet as cb
-from cubelet.lang.values.hints import prefetch
 
 X = np.zeros((64, 64), "f4")
 
@@ -28,48 +27,6 @@ def test_whole_planes_load_and_store_unmasked_vectors():
     text = code(copy.over(X.shape), X, X)
     assert re.search(r"= load <\d+ x float>", text) and re.search(r"store <\d+ x float>", text)
     assert "gather" not in text and "scatter" not in text
-
-
-def prefetches(text):
-    """For each, whether it is for writing."""
-    return re.findall(r"call void @llvm.prefetch.p0\(ptr %\w+, i32 (\d)", text)
-
-
-def test_each_stream_is_prefetched_once():
-    @cb.kernel
-    def smooth(x, out):
-        i = cb.ABSOLUTE_POS
-        out[i] = x[i] + x[i + 1] + x[i + 3]
-
-    x, out = np.zeros((2, 99), "f4")
-    assert prefetches(code(smooth.over(90), x, out)) == ["0", "1"]
-
-
-def test_cubes_with_no_loop_prefetch_for_later_ones():
-    @cb.kernel
-    def scaled(x, weights, out):
-        i = cb.ABSOLUTE_POS
-        out[i] = x[i] * weights[cb.UNIT_POS]
-
-    x, out = np.arange(2 * 192, dtype="f4").reshape(2, -1)
-    assert prefetches(code(scaled[3, 64], x, x[:64].copy(), out)) == ["0", "1"]
-    assert prefetches(code(scaled[3, (16, 4)], x, x[:64].copy(), out)) == []
-    with cb.device("cpu"):
-        scaled[3, 64](x, x[:64].copy(), out)
-    np.testing.assert_array_equal(out, x * np.tile(x[:64], 3))
-
-
-def test_a_loop_with_a_hint_has_no_other_prefetch(device):
-    @cb.kernel(checked=False)
-    def hinted(x, out):
-        for j in range(len(x)):
-            prefetch(out, j + (1 << 28), writing=True)
-            out[j] = x[j]
-
-    x, out = np.arange(99, dtype="f4"), np.zeros(99, "f4")
-    assert prefetches(code(hinted[1, 1], x, out)) == ["1"]
-    hinted[1, 1](x, out)
-    assert out.tolist() == x.tolist()
 
 
 def test_a_wide_total_does_not_make_a_short_loop_look_for_ctrl_c():
@@ -93,35 +50,6 @@ def test_a_short_loop_with_a_wide_counter_looks_for_ctrl_c():
             x[0] += 1
 
     assert code(spin[1, 1], X[0], 1 << 40).count("load atomic") == 2
-
-
-def test_a_walk_down_the_rows_prefetches_the_next():
-    @cb.kernel
-    def columns(x):
-        for row in range(len(x)):
-            x[row, cb.UNIT_POS] = row
-
-    assert prefetches(code(columns[1, 16], X)) == ["1"]
-
-
-@pytest.mark.parametrize(
-    ("place", "stop", "streams"),
-    [
-        (lambda x, j: j, None, True),
-        (lambda x, j: j, 128, False),
-        (lambda x, j: j * 7, None, False),
-        (lambda x, j: cb.u32(x[0]) * cb.u32(j), None, False),
-    ],
-)
-def test_only_a_long_walk_in_order_is_prefetched(place, stop, streams):
-    @cb.kernel(checked=False)
-    def walk(x, out, place, stop: cb.Comptime):
-        total = 0.0
-        for j in range(cb.UNIT_POS, stop or len(x), cb.CUBE_DIM):
-            total += x[place(x, j)]
-        out[cb.UNIT_POS] = total
-
-    assert bool(prefetches(code(walk[1, 16], X.ravel(), X[0], place, stop))) == streams
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,16 @@ def _masked_if(lanes: Lanes, op: Op, forms: list[Operand]) -> list[Operand]:
     return results
 
 
+def _carried_mask(lanes: Lanes, condition: Value, block: Block, depth: int = 3) -> Operand:
+    """Without mask registers, LLVM would pack wide masks in bytes to combine them, and unpack."""
+    op, writer = condition.op, lanes.writer
+    wide = lanes.count > lanes.machine.lanes and not lanes.machine.cheap_masks
+    if not (wide and depth and op and condition.block is block and op.kind in (ops.AND, ops.OR)):
+        return lanes.to_carried(lanes.vector(condition))
+    sides = [writer.fenced(_carried_mask(lanes, side, block, depth - 1)) for side in op.operands]
+    return writer.binary("and" if op.kind is ops.AND else "or", *sides)
+
+
 def _loop(lanes: Lanes, op: Op) -> list[Operand]:
     """Lanes that have left go on computing whatever they do; their results are kept aside."""
     writer, (body,), outer = lanes.writer, op.regions, lanes.mask
@@ -144,7 +154,7 @@ def _loop(lanes: Lanes, op: Op) -> list[Operand]:
             writer.select(lanes.everyone(), new, old)
             for new, old in zip(results, kept, strict=True)
         ]
-        go = lanes.to_carried(lanes.vector(body.yields[0]))
+        go = _carried_mask(lanes, body.yields[0], body)
         staying = writer.binary("and", phis[len(pairs)].value, go)
         following += [staying, *results]
     latch = writer.branch(

@@ -49,6 +49,11 @@ class Machine:
         return 16 if self.triple.startswith("x86") and not self.cheap_masks else 32
 
     @property
+    def follows_streams(self) -> bool:
+        """Whether it prefetches for one plane's loop so well that hints only slow it."""
+        return self.cpu == "znver3"
+
+    @property
     def windows(self) -> bool:
         return "-windows" in self.triple
 

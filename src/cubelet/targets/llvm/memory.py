@@ -16,6 +16,9 @@ from cubelet.targets.llvm.text import Operand, Phi, element_type, number, number
 RECORD_BYTES = 8 * (1 + FAULT_VALUES)
 # Up to this stride, loading everything in between and shuffling beats a gather.
 _DENSE_STRIDE = 4
+# For AVX-512, LLVM merges a truncation to one of these into a masked store. If it then finds that
+# the mask has just one lane, it stores that lane at its old width, over the elements after it.
+_TRUNCATED = ("i8", "i16", "i32")
 
 
 def _stored_type(type: Type) -> str:
@@ -28,20 +31,6 @@ def _to_memory(lanes: Lanes, value: Operand) -> Operand:
 
 def _from_memory(lanes: Lanes, value: Operand, type: Type) -> Operand:
     return lanes.writer.compare("icmp ne", value, zero(value)) if type is BOOL else value
-
-
-def _fenced(lanes: Lanes, value: Operand) -> Operand:
-    """The same value, at no cost, but LLVM cannot see that it was truncated.
-
-    For AVX-512 it merges a truncation into a masked store. If it then finds that the mask has
-    just one lane, it stores that lane at its old width, over the elements after it.
-    """
-    if value.element not in ("i8", "i16", "i32"):
-        return value
-    writer, words = lanes.writer, Operand("float", value.lanes * int(value.element[1:]) // 32, "")
-    floats = writer.convert("bitcast", value, words)
-    fenced = writer.call(f"llvm.arithmetic.fence.{words.suffix}", words, [floats])
-    return writer.convert("bitcast", fenced, value)
 
 
 def _ask_for(lanes: Lanes, pointer: Operand, nbytes: int, writing: bool) -> None:
@@ -148,8 +137,8 @@ class _Access:
         name = (
             f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{value.suffix}.{pointer.suffix}"
         )
-        if lanes.machine.cheap_masks and not pointer.lanes:
-            value = _fenced(lanes, value)
+        if lanes.machine.cheap_masks and not pointer.lanes and value.element in _TRUNCATED:
+            value = writer.fenced(value)
         arguments = [value, pointer, self.align, mask]
         if pointer.lanes or lanes.machine.cheap_masks:
             writer.call(name, None, arguments)

@@ -93,4 +93,8 @@ class CpuTarget:
         if not loops or uses_planes(function) or scalar or local or len(everything) > 400:
             return 1
         words = max(sum(max(a.type.bits // 32, 1) for a in op.regions[0].arguments) for op in loops)
-        return next(k for k in (4, 2, 1) if k * (words + 1) <= self.machine.registers or k == 1)
+        # Without mask registers, a `while` loop's mask and its kept result crowd the others.
+        masks = 2 * (not self.machine.cheap_masks and any(op.kind is ops.LOOP for op in loops))
+        if 4 * (words + 1 + masks) <= self.machine.registers:
+            return 4
+        return 2 if 2 * (words + 1) <= self.machine.registers else 1

@@ -133,6 +133,13 @@ class Writer:
     def convert(self, name: str, a: Operand, like: Operand) -> Operand:
         return a if a.type == like.type else self.value(like, f"{name} {a} to {like.type}")
 
+    def fenced(self, value: Operand) -> Operand:
+        """The same integers, at no cost, but LLVM cannot see how they were made."""
+        words = Operand("float", value.lanes * int(value.element[1:]) // 32, "")
+        floats = self.convert("bitcast", value, words)
+        fenced = self.call(f"llvm.arithmetic.fence.{words.suffix}", words, [floats])
+        return self.convert("bitcast", fenced, value)
+
     def shuffle(self, a: Operand, lanes: Iterable[int], b: Operand | None = None) -> Operand:
         order = numbers(lanes)
         return self.value(order.of(a.element), f"shufflevector {a}, {b or zero(a)}, {order}")
