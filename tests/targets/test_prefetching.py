@@ -85,14 +85,22 @@ def test_only_a_long_walk_in_order_is_prefetched(place, stop, streams):
     assert bool(prefetches(walk[1, 16], X.ravel(), X[0], place, stop)) == streams
 
 
-def test_a_zen_3_is_asked_only_in_a_cube_of_several_planes():
+def test_a_zen_3_is_not_asked_by_one_plane_that_only_waits_for_memory():
     @cb.kernel
-    def clear(x):
+    def apply(x, function):
         for j in range(cb.UNIT_POS, len(x), cb.CUBE_DIM):
-            x[j] = 0
+            x[j] = function(x[j])
 
     other = SYSTEMS["avx2"]
     zen = other._replace(machine=dataclasses.replace(other.machine, cpu="znver3"))
-    assert prefetches(clear[1, 8], X[0], system=other)
-    assert not prefetches(clear[1, 8], X[0], system=zen)
-    assert prefetches(clear[1, 64], X[0], system=zen)
+    assert not prefetches(apply[1, 8], X[0], abs, system=zen)
+    assert prefetches(apply[1, 8], X[0], abs, system=other)
+    assert prefetches(apply[1, 8], X[0], cb.exp, system=zen)
+    assert prefetches(apply[1, 64], X[0], abs, system=zen)
+
+    @cb.kernel
+    def smooth(x, out):
+        i = cb.ABSOLUTE_POS
+        out[i] = (x[i] + x[i + 1] + x[i + 2]) * 0.3
+
+    assert not prefetches(smooth.over(62), X[0], X[1], system=zen)

@@ -51,9 +51,8 @@ class Lanes:
     def __init__(self, function: Function, strides: Strides, machine: Machine) -> None:
         self.function, self.strides, self.machine = function, strides, machine
         self.count = function.grid.plane_dim
-        asks = function.grid.planes > 1 or not machine.follows_streams
-        self.ahead = distances(function, strides) if asks else {}
-        self.relays = relays(function, strides) if asks else {}
+        self.ahead = distances(function, strides, machine)
+        self.relays = relays(function, strides)
         # For each relay, its last address and then the bytes to ask ahead.
         self.trails: dict[Relay, Operand] = {}
         self.writer = Writer()

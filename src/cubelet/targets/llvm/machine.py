@@ -50,7 +50,7 @@ class Machine:
 
     @property
     def follows_streams(self) -> bool:
-        """Whether it prefetches for one plane's loop so well that hints only slow it."""
+        """Whether hints only slow a loop that does little but wait for memory."""
         return self.cpu == "znver3"
 
     @property

@@ -16,6 +16,7 @@ from cubelet.ir.nodes import Block, Function, Op, Value, integer
 from cubelet.ir.queries import carried, split_offset
 from cubelet.ir.types import Space
 from cubelet.passes.strides import Strides
+from cubelet.targets.llvm.machine import Machine
 
 LINE_BYTES = 64
 _AHEAD_BYTES = 4096
@@ -35,13 +36,23 @@ _NONE = Distance(0)
 _Steps = dict[Value, Distance | None]
 
 
-def distances(function: Function, strides: Strides) -> dict[Op, Distance]:
+def distances(function: Function, strides: Strides, machine: Machine) -> dict[Op, Distance]:
     """For one access of each stream, the elements from its address to one that it has later."""
     found: dict[Op, Distance] = {}
+    needed = function.grid.planes > 1 or not machine.follows_streams
     for loop in function.body.walk():
         if loop.kind is ops.LOOP and not strides.diverges(loop):
-            found |= _streams(loop, strides)
-    return found
+            streams = _streams(loop, strides)
+            found |= streams
+            needed = needed or (bool(streams) and _is_busy(loop, strides))
+    return found if needed else {}
+
+
+def _is_busy(loop: Op, strides: Strides) -> bool:
+    """Whether it makes more vectors than it loads and stores."""
+    inside = list(loop.regions[0].walk())
+    work = sum(op.kind.pure and strides[op.result] is None for op in inside)
+    return work > sum(op.detail(int) for op in inside if op.kind in (ops.LOAD, ops.STORE))
 
 
 class Relay(NamedTuple):
