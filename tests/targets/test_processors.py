@@ -97,10 +97,10 @@ def test_a_loops_conditions_are_combined_without_unpacking_them_for_avx2():
     assert not re.search("vpmov[sz]x[bw]|vpunpck", assembly)
 
 
-def test_each_unit_leaves_a_loop_by_its_own_conditions():
+def test_each_unit_leaves_a_loop_by_its_own_conditions(system):
     x, out, expected = np.arange(-20, 81, dtype="f4"), np.zeros(101, "i4"), np.zeros(101, "i4")
-    for name, result in (("cpu", out), ("check", expected)):
-        with cb.device(name):
+    for device, result in ((cb.device("cpu"), out), (Foreign(system), expected)):
+        with device:
             escape.over(101)(x, result, 60)
     assert {0, 50, 60} <= set(expected)
     np.testing.assert_array_equal(out, expected)
