@@ -21,7 +21,8 @@ template <class T> static T max(T a, T b) { return a < b ? b : a; }
 #define MATHS(name) \
     extern "C" float name##f(float); \
     extern "C" double name(double);
-MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(fabs) MATHS(exp2) MATHS(tanh)
+MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(trunc) MATHS(rint) MATHS(fabs)
+MATHS(exp) MATHS(exp2) MATHS(tanh)
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 #define __expf __builtin_expf

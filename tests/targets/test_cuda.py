@@ -67,6 +67,17 @@ def test_only_what_the_language_fuses_is_fused():
     assert "mul.rn.f32" in code and "fma" not in code
 
 
+@pytest.mark.parametrize(("fast_math", "most_products"), [(False, 5), (True, 1)])
+def test_an_exponential_is_the_hardware_s(fast_math, most_products):
+    @cb.kernel(fast_math=fast_math)
+    def power(x):
+        x[0] = cb.exp(x[0])
+
+    code = ptx(source(power[1, 1], X))
+    assert code.count("ex2.approx") == 1
+    assert len(re.findall(r"\b(?:fma|mul)\.\S*f32", code)) <= most_products
+
+
 def test_lanes_are_counted_only_where_they_can_part():
     @cb.kernel
     def total(x, limit, varying: cb.Comptime):

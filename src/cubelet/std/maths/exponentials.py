@@ -110,13 +110,17 @@ def exp2(x: Dynamic) -> Dynamic:
     return scale(exp2_near_zero(x - whole), count)
 
 
+@func
+def closest_exp(x: Dynamic) -> Dynamic:
+    """Within 1 ulp on every device, where `exp` may be a target's own, with twice the error."""
+    count, rest = reduce_by_ln2(limit_power(x, math.log(2)))
+    return scale(exp_near_zero(rest), count)
+
+
 @maths(np.exp)
 def exp(x: Dynamic) -> Dynamic:
     """e to the power `x`."""
-    if fast_math():
-        return exp2(x * _LOG2_E)
-    count, rest = reduce_by_ln2(limit_power(x, math.log(2)))
-    return scale(exp_near_zero(rest), count)
+    return exp2(x * _LOG2_E) if fast_math() else closest_exp(x)
 
 
 @maths(np.expm1)

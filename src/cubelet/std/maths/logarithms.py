@@ -23,7 +23,7 @@ from cubelet.std.maths.coefficients import (
     TWO_THIRDS_LOG2_E,
 )
 from cubelet.std.maths.encoding import FORMATS, bits_of, is_zero, normalise, power_of_two
-from cubelet.std.maths.exponentials import exp
+from cubelet.std.maths.exponentials import closest_exp, exp
 from cubelet.std.maths.pairs import head_of, split, split_quotient, split_sum
 from cubelet.std.maths.polynomials import ByType, polynomial
 
@@ -146,6 +146,6 @@ def logaddexp(x: Dynamic, y: Dynamic) -> Dynamic:
     # The exponential magnifies the rounding of the gap, so that is recovered and put back.
     from_small = gap + large
     lost = (small - from_small) - (large + (gap - from_small))
-    ratio = exp(gap)
+    ratio = exp(gap) if fast_math() else closest_exp(gap)
     ratio = where(abs(lost) < 1, fma(ratio, lost, ratio), ratio)
     return large + where(x == y, math.log(2), log1p(ratio))

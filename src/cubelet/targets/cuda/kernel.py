@@ -65,7 +65,7 @@ class KernelWriter:
         self._collective = any(op.kind in _COLLECTIVE for op in function.body.walk())
         values.spellings |= arithmetic.spellings(values, function) | self.memory.spellings()
         values.spellings[ops.POSITION] = self._position
-        maths = APPROXIMATE | ACCURATE
+        maths = ACCURATE | APPROXIMATE if function.fast_math else ACCURATE
         for kind in {op.kind for op in function.body.walk() if op.kind.name in maths}:
             values.spellings[kind] = maths[kind.name]
             values.require(*[_ROUGH_EXP2] * ("rough_exp2" in maths[kind.name]))

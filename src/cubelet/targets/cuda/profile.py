@@ -25,8 +25,8 @@ APPROXIMATE = {
     "cos": "__cosf({0})",
     "rsqrt": "rsqrtf({0})",
 }
-# NVIDIA's own is within 2 ulp, and by the hardware's exponential takes half the instructions.
-ACCURATE = {"tanh": "tanhf({0})"}
+# NVIDIA's own are within 2 ulp, and by the hardware's exponential take half the instructions.
+ACCURATE = {"exp": "expf({0})", "tanh": "tanhf({0})"}
 
 
 @dataclass(frozen=True)
