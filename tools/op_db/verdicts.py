@@ -71,8 +71,8 @@ def shared(x, inputs):
 
 
 def is_uninitialised(op):
-    """PyTorch 2.11 does not mark this one."""
-    return getattr(op, "has_nondeterministic_output", False) or op.name == "new_empty_strided"
+    """PyTorch 2.11 does not mark all of them."""
+    return getattr(op, "has_nondeterministic_output", False) or "empty" in op.name.split("_")
 
 
 def difference(op, found, expected, wide):
