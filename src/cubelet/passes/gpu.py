@@ -16,6 +16,7 @@ from cubelet.passes.narrowing import narrow_comparisons
 from cubelet.passes.padding import pad_cubes
 from cubelet.passes.pipeline import checked
 from cubelet.passes.portability import check_orders, dissolve_planes
+from cubelet.passes.quotients import group_quotients
 from cubelet.passes.reporting import report_faults
 from cubelet.passes.separating import separate_constants
 from cubelet.passes.threads import branch_on_predicates, check_nesting
@@ -39,6 +40,8 @@ def lower_for_gpu(
     if function.grid.cube_dim is None:
         function, tiling = widen(function, target)
         facts = {name: int(value) for name, value in dataclasses.asdict(tiling).items()}
+    if target.divides_exactly and not function.fast_math:
+        function = checked(group_quotients(function))
     if target.wide_shared:
         function = checked(separate_constants(function))
     function = checked(pack_into_words(checked(coalesce(function, target)), target))

@@ -81,7 +81,14 @@ def _quotients(
 class _ByReciprocals(Rewriter):
     def __init__(self, chosen: dict[Op, list[Value]]) -> None:
         super().__init__()
-        self.chosen = chosen
+        self.chosen, self.divisors = chosen, {divisor for _, divisor in chosen.values()}
+
+    def bind(self, originals: Sequence[Value], copies: Sequence[Value]) -> None:
+        """An unused quotient beside the divisor leaves its reciprocal there for every branch."""
+        super().bind(originals, copies)
+        for original, copy in zip(originals, copies, strict=True):
+            if original in self.divisors:
+                self.builder.op(ops.BY_RECIPROCAL, copy, copy)
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.chosen:
