@@ -78,6 +78,11 @@ def test_an_exponential_is_the_hardware_s(fast_math, most_products):
     assert len(re.findall(r"\b(?:fma|mul)\.\S*f32", code)) <= most_products
 
 
+def test_each_bf16_of_a_word_is_extended_by_one_instruction():
+    x = cb.zeros(1 << 12, cb.bf16, "cpu")
+    assert "shr.u32" not in ptx(source(double.over(len(x)), x, X))
+
+
 def test_lanes_are_counted_only_where_they_can_part():
     @cb.kernel
     def total(x, limit, varying: cb.Comptime):

@@ -99,9 +99,17 @@ def _cast(values: Values, packed: Collection[Value], op: Op, a: str) -> str:
 
 
 def _bitcast(values: Values, op: Op, a: str) -> str:
-    """Rounding by way of bf16 is one quick instruction, where one conversion alone is slow."""
+    """Either bf16 of a word is extended by one instruction.
+
+    Rounding by way of bf16 is one quick instruction too, where one conversion alone is slow.
+    """
     source, target = op.operands[0].type, op.result.type
-    half = made_from(made_from(shifted_by_16(op.operands[0], ops.SHL), ops.CAST), ops.BITCAST)
+    bits = made_from(shifted_by_16(op.operands[0], ops.SHL), ops.CAST)
+    half, word = made_from(bits, ops.BITCAST), made_from(bits, ops.CAST)
+    if bits and word and (word.type, bits.type, source) == (U32, U16, U32):
+        both = shifted_by_16(word, ops.SHR)
+        text = f"{values[both]} & 0xFFFF0000u" if both else f"{values[word]} << 16"
+        return reinterpret(text, source, target)
     wide = made_from(half, ops.NARROW)
     if half and wide and (wide.type, half.type, target) == (F32, BF16, F32):
         values.require(_ROUND_TO_BF16)
