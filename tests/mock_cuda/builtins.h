@@ -4,7 +4,7 @@
 #define __global__
 #define __shared__
 #define __align__(n)
-#define __launch_bounds__(n)
+#define __launch_bounds__(...)
 
 typedef unsigned long long Word;
 struct Index { unsigned x; };

@@ -121,7 +121,13 @@ def test_lines_as_long_as_a_vocabulary_are_normalised_in_place(device, draw, nam
 
 @pytest.mark.parametrize(
     ("name", "dtype", "run", "room"),
-    [("softmax", BF16, 8, 1), ("layer_norm", "f4", 4, 2), ("rms_norm", "f2", 1, 0)],
+    [
+        ("softmax", BF16, 8, 1),
+        ("layer_norm", "f4", 4, 2),
+        ("rms_norm", "f2", 1, 0),
+        ("softmax", "f2", 1, 2),
+        ("layer_norm", BF16, 2, 2),
+    ],
 )
 def test_a_swept_line_may_end_in_each_kind_of_memory(
     device, draw, monkeypatch, name, dtype, run, room
@@ -147,9 +153,9 @@ def test_more_long_lines_than_processors_are_normalised(
     compare_lines(draw, name, draw.values((3, length), dtype))
 
 
-@pytest.mark.parametrize(("lines", "units"), [(4, 1024), (5, 512)])
-def test_narrow_lines_share_a_processor_once_they_outnumber_them(lines, units):
-    with Profiled("cuda-sm90"), pytest.raises(Written, match=rf"launch_bounds__\({units}\)"):
+@pytest.mark.parametrize(("lines", "bounds"), [(4, "1024"), (5, "512, 2")])
+def test_narrow_lines_share_a_processor_once_they_outnumber_them(lines, bounds):
+    with Profiled("cuda-sm90"), pytest.raises(Written, match=rf"launch_bounds__\({bounds}\)"):
         ops.softmax(np.zeros((lines, 20_000), BF16), 1)
 
 

@@ -350,13 +350,17 @@ class Grid:
 
 @dataclass(frozen=True)
 class Function:
-    """A kernel, or an expansion, whose body then has arguments and yields its results."""
+    """A kernel, or an expansion, whose body then has arguments and yields its results.
+
+    `residents` is how many cubes should fit on one of a GPU's processors, if that matters.
+    """
 
     name: str
     params: tuple[Param, ...]
     body: Block
     grid: Grid
     fast_math: bool = False
+    residents: int = 0
 
     def storage(self) -> list[Storage]:
         """The shared, local and constant memory in use, in order of first use."""

@@ -30,6 +30,7 @@ class _Printer:
             f"over({extents})" if grid.cube_dim is None else f"cubes({extents}) of {grid.cube_dim}"
         )
         options = " fast_math" if function.fast_math else ""
+        options += f" residents={function.residents}" if function.residents else ""
         self.text.append(f") {shape} plane_dim={grid.plane_dim} index={grid.index}{options}:")
         for storage in function.storage():
             content = f" {hashlib.sha256(storage.data).hexdigest()}" if storage.data else ""

@@ -86,7 +86,8 @@ def kernel_ir(
     """The IR of a kernel whose parameters have these values, which stand on `params`."""
     body = _evaluate(function, values, trace, dependencies, None)
     params = (*params, trace.log.param) if trace.log else params
-    result = Function(function.__name__, tuple(params), body, trace.grid, trace.fast_math)
+    options = trace.fast_math, trace.residents
+    result = Function(function.__name__, tuple(params), body, trace.grid, *options)
     try:
         verify(result)
     except NotVisible as error:

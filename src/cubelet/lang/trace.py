@@ -49,6 +49,7 @@ class Trace:
     # Whether the device looks for bugs, and so wants checks that would be too slow elsewhere.
     diagnosing: bool = False
     hardware: MatrixHardware = MatrixHardware()
+    residents: int = 0
     # The planes of the role being compiled.
     role: Group | None = None
     # Whether this is a function of a matrix's elements, which a driver may call as it likes.
@@ -142,6 +143,12 @@ def require_fit(
 def fast_math() -> bool:
     """Whether the kernel being compiled allows approximate maths."""
     return tracing() and current().fast_math
+
+
+@intrinsic
+def leave_room_for(cubes: int) -> None:
+    """Asks a GPU's compiler for so few registers that so many cubes share a processor."""
+    current().residents = cubes
 
 
 @intrinsic

@@ -39,6 +39,8 @@ from cubelet.std.division import FastDivmod
 _MOST_KEPT = 2
 # The bytes of a swept line in a unit's registers. A formula needs more of them than a norm does.
 _SWEPT_SHARE = 96
+# Narrow numbers with weights get fewer, or they spill: each run is extended, and its weights too.
+_WEIGHTED_SHARE = 64
 # A formula with more bytes of states, or wide numbers, gets half: each pass has code for them all.
 _LIGHT_STATES = 24
 
@@ -331,5 +333,6 @@ def _in_runs(
     weighted = not all(any(x.strides[:-1]) for x in tensors)
     state_bytes = sum(max(t.itemsize, 4) for t in states)
     heavy = state_bytes > _LIGHT_STATES or any(t.dtype.itemsize > 4 for t in formula.terms)
-    share = _SWEPT_SHARE // 2 if heavy else _SWEPT_SHARE
+    light = _WEIGHTED_SHARE if weighted and tensors[0].dtype.itemsize <= 2 else _SWEPT_SHARE
+    share = _SWEPT_SHARE // 2 if heavy else light
     return sweeping(own, device, weighted, tensors[0].dtype, state_bytes, share)

@@ -13,7 +13,7 @@ from cubelet.lang.annotations import Tensor
 from cubelet.lang.dtypes import DType, u16, u32
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, leave_room_for
 from cubelet.lang.values.casts import bitcast, cast
 from cubelet.lang.values.planes import plane_broadcast
 from cubelet.lang.values.storage import shared
@@ -30,13 +30,14 @@ Element = tuple[Dynamic, Dynamic]
 class Sweeping:
     """Shared memory has `room` for so many steps, and each member `holds` so many runs after them.
 
-    `packed` lines are windows on one vector.
+    `packed` lines are windows on one vector. `paired` cubes go two to a processor.
     """
 
     team: Team
     packed: bool
     room: int
     holds: int
+    paired: bool = False
 
     def __post_init__(self) -> None:
         # The whole steps go on until the rest can be held, so they would pass a line's end.
@@ -54,38 +55,48 @@ class _Run:
 
     @func
     def elements(self) -> list[Element]:
-        values = self.registers
-        if values[0].dtype is not self.dtype:
-            values = tuple(bitcast(u16(pair >> n), self.dtype) for pair in values for n in (0, 16))
+        values = _from_registers(self.registers, self.dtype)
         return [(value, self.first + k) for k, value in enumerate(values)]
 
     @func
     def mapped(self, function: Function) -> _Run:
         registers = self.registers
         if self.exists:
-            registers = _in_registers([function(*each) for each in self.elements()])
+            values = [function(*each) for each in self.elements()]
+            registers = _in_registers(values, len(values))
         return dataclasses.replace(self, registers=registers)
 
 
+def _per_register(dtype: DType, run: int) -> int:
+    return 2 if dtype.itemsize == 2 and run > 1 else 1
+
+
 @func
-def _in_registers(values: Sequence[Dynamic]) -> State:
-    if len(values) == 1 or values[0].dtype.itemsize != 2:
+def _in_registers(values: Sequence[Dynamic], run: int) -> State:
+    if _per_register(values[0].dtype, run) == 1:
         return tuple(values)
     bits = [u32(bitcast(v, u16)) for v in values]
     return tuple(low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True))
 
 
 @func
+def _from_registers(registers: State, dtype: DType) -> State:
+    if registers[0].dtype is dtype:
+        return registers
+    return tuple(bitcast(u16(pair >> n), dtype) for pair in registers for n in (0, 16))
+
+
+@func
 def _hold(source: Function, dtype: DType, first: Dynamic, size: int, stop: Dynamic) -> _Run:
-    registers = _in_registers([dtype(0)] * size)
+    registers = _in_registers([dtype(0)] * size, size)
     if first < stop:
-        registers = _in_registers([source(first + k) for k in range(size)])
+        registers = _in_registers([source(first + k) for k in range(size)], size)
     return _Run(first, first < stop, registers, dtype)
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Whole steps go from `start` to `whole`, and those before `far` have a `copy`.
+    """Whole steps go from `start` to `whole`, and those before `far` have a `copy`, as registers.
 
     This member's later runs are `held`, as is its `edge`, which is an element outside the runs. So
     each element is one member's in every pass.
@@ -104,15 +115,24 @@ class Sweep:
     @func
     def _step(self, base: Dynamic, copied: bool) -> list[Element]:
         """This member's elements in a whole step. They go into the copy, unless `copied`."""
-        places, slots = self.team.places(base), self.team.places(base - self.start)
+        places, slots = self.team.places(base), self._slots(base)
         if copied and self.copy is not None and base < self.far:
-            values = tuple(self.copy[slot] for slot in slots)
+            registers = tuple(self.copy[slot] for slot in slots)
         else:
-            values = tuple(self.source(j) for j in places)
+            registers = _in_registers([self.source(j) for j in places], self.team.run)
         if not copied and self.copy is not None and base < self.far:
-            for slot, value in unroll(zip(slots, values, strict=True)):
-                self.copy[slot] = value
-        return list(zip(values, places, strict=True))
+            for slot, register in unroll(zip(slots, registers, strict=True)):
+                self.copy[slot] = register
+        return list(zip(_from_registers(registers, self.edge.dtype), places, strict=True))
+
+    @func
+    def _slots(self, base: Dynamic) -> State:
+        """Where the copy has this member's registers of a whole step."""
+        if _per_register(self.edge.dtype, self.team.run) == 1:
+            return tuple(self.team.places(base - self.start))
+        # Counting steps shows the compiler that the runs are aligned.
+        team = dataclasses.replace(self.team, run=self.team.run // 2)
+        return tuple(team.places((base - self.start) // self.team.step * team.step))
 
     @func
     def _through_held(self, take: Callable[..., State], state: State) -> State:
@@ -154,11 +174,12 @@ class Sweep:
         """
         if self.copy is not None:
             for base in range(self.start, min(self.far, self.whole), self.team.step):
-                slots, places = self.team.places(base - self.start), self.team.places(base)
-                olds = [(self.copy[slot], j) for slot, j in zip(slots, places, strict=True)]
-                news = [function(*each) for each in olds]
-                for slot, value in unroll(zip(slots, news, strict=True)):
-                    self.copy[slot] = value
+                slots, places = self._slots(base), self.team.places(base)
+                olds = _from_registers(tuple(self.copy[slot] for slot in slots), self.edge.dtype)
+                values = [function(*each) for each in zip(olds, places, strict=True)]
+                news = _in_registers(values, self.team.run)
+                for slot, register in unroll(zip(slots, news, strict=True)):
+                    self.copy[slot] = register
         return dataclasses.replace(
             self,
             source=lambda j: function(self.source(j), j),
@@ -194,11 +215,14 @@ def begin_sweep(
     The line has two runs at least, and the runs start on multiples of their length.
     """
     team, step = plan.team, plan.team.step
+    if plan.paired:
+        leave_room_for(2)
     start, stop, outside = in_runs(team, origin, length)
     last = dataclasses.replace(team, ways=plan.holds)
     whole = start + (max(stop - start - last.step, 0) + step - 1) // step * step
     far = start + plan.room * step
-    copy = shared(plan.room * step, dtype) if plan.room else None
+    each = _per_register(dtype, team.run)
+    copy = shared(plan.room * step // each, dtype if each == 1 else u32) if plan.room else None
     held = tuple(_hold(source, dtype, first, team.run, stop) for first in last.runs(whole))
     edge = _hold(source, dtype, outside, 1, origin + length)
     return Sweep(team, source, origin, start, far, whole, copy, held, edge)

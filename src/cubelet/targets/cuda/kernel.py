@@ -88,7 +88,8 @@ class KernelWriter:
         function, values = self.function, self.values
         members = {param: values.names.fresh(param.name) for param in function.params}
         values.texts.update({param: f"in.{name}" for param, name in members.items()})
-        bounds = f"__launch_bounds__({function.grid.units}{', 1' * bool(values.openings)})"
+        residents = 1 if values.openings else function.residents
+        bounds = f"__launch_bounds__({function.grid.units}{f', {residents}' * bool(residents)})"
         bounds += f" {pairs.ATTRIBUTE}" * bool(self.tiles.paired)
         copies = any(op.kind in (COPY_TILE, STORE_TILE) for op in function.body.walk())
         arguments = f"const {'__grid_constant__ ' * copies}Arguments in"
