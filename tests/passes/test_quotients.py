@@ -1,5 +1,7 @@
 """Quotients that share a reciprocal have the bits of plain divisions."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -119,12 +121,33 @@ def test_a_numerator_is_loaded_after_the_store_before_it(grouping):
     assert x.tolist() == [256 >> k for k in range(9)]
 
 
-@pytest.mark.parametrize("fast_math", [False, True])
-def test_cuda_s_exact_divisions_by_a_scalar_share_its_reciprocal(fast_math):
+def on_cuda(launch, *arguments):
+    return launch.compile(*arguments, target="cuda-sm90").code
+
+
+@pytest.mark.parametrize(
+    ("fast_math", "divisor", "shared"), [(False, 3, True), (True, 3, False), (False, -0.25, False)]
+)
+def test_cuda_shares_a_reciprocal_only_where_a_division_is_dear(fast_math, divisor, shared):
     @cb.kernel(fast_math=fast_math)
-    def scale(x, divisor):
+    def scale(x):
         x[cb.ABSOLUTE_POS] /= divisor
 
     x = cb.zeros(1 << 12, cb.f32, "cpu")
-    code = scale.over(len(x)).compile(x, 3.0, target="cuda-sm90").code
-    assert (code.count("fmaf(") >= 8) is not fast_math
+    assert ("fmaf(" in on_cuda(scale.over(len(x)), x)) is shared
+
+
+@pytest.mark.parametrize("dtype", [cb.f32, cb.bf16])
+def test_branches_share_an_argument_s_reciprocal_and_keep_their_stores_whole(dtype):
+    @cb.kernel(checked=False)
+    def scale(x, out, divisor):
+        for part in cb.unroll(range(3)):
+            first = (part * cb.CUBE_DIM + cb.UNIT_POS) * 8
+            if first < len(x):
+                for k, value in cb.unroll(enumerate([x[first + k] for k in range(8)])):
+                    out[first + k] = value / divisor
+
+    x, out = cb.zeros(1 << 12, dtype, "cpu"), cb.zeros(1 << 12, cb.bf16, "cpu")
+    code = on_cuda(scale[1, 32], x, out, dtype.dtype.type(3))
+    assert len(re.findall(r"= 1\.0f / ", code)) == 1
+    assert len(re.findall(r"Pack<u32, 4>\*\).*in\.out", code)) == 3

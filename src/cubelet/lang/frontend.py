@@ -86,8 +86,9 @@ def kernel_ir(
     """The IR of a kernel whose parameters have these values, which stand on `params`."""
     body = _evaluate(function, values, trace, dependencies, None)
     params = (*params, trace.log.param) if trace.log else params
-    options = trace.fast_math, trace.residents
-    result = Function(function.__name__, tuple(params), body, trace.grid, *options)
+    result = Function(
+        function.__name__, tuple(params), body, trace.grid, trace.fast_math, trace.residents
+    )
     try:
         verify(result)
     except NotVisible as error:

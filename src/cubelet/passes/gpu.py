@@ -40,11 +40,12 @@ def lower_for_gpu(
     if function.grid.cube_dim is None:
         function, tiling = widen(function, target)
         facts = {name: int(value) for name, value in dataclasses.asdict(tiling).items()}
-    if target.divides_exactly and not function.fast_math:
-        function = checked(group_quotients(function))
     if target.wide_shared:
         function = checked(separate_constants(function))
     function = checked(pack_into_words(checked(coalesce(function, target)), target))
+    # Its branches would part neighbouring stores, so it comes after they are joined.
+    if target.divides_exactly and not function.fast_math:
+        function = checked(group_quotients(function))
     # Clamps would give a driver that misuses ranges more of them.
     if not target.misuses_ranges:
         function = checked(narrow_comparisons(function))

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 
 from cubelet.ir import ops
 from cubelet.ir.nodes import Block, Const, Function, Op, Value, integer
-from cubelet.ir.rewriter import Rewriter
 from cubelet.ir.types import BF16, Type
 from cubelet.passes.capabilities import Capabilities
+from cubelet.passes.preparing import Preparing
 
 _ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA, ops.NEG, ops.ABS, ops.SQRT, ops.SELECT)
 # The search for where a NaN could come from gives up after this many values.
@@ -58,7 +58,7 @@ def share_reciprocals(function: Function) -> Function:
         for op, halves, invariant in found
         if invariant or uses[halves[1], op.result.block] >= _FEWEST_QUOTIENTS
     }
-    return _ByReciprocals(chosen).run(function) if chosen else function
+    return _ByReciprocals(function, chosen).run(function) if chosen else function
 
 
 def _quotients(
@@ -78,17 +78,14 @@ def _quotients(
                 yield op, halves, bool(outside) and halves[1].block in (None, *outside)
 
 
-class _ByReciprocals(Rewriter):
-    def __init__(self, chosen: dict[Op, list[Value]]) -> None:
-        super().__init__()
-        self.chosen, self.divisors = chosen, {divisor for _, divisor in chosen.values()}
+class _ByReciprocals(Preparing):
+    def __init__(self, function: Function, chosen: dict[Op, list[Value]]) -> None:
+        super().__init__(function, (divisor for _, divisor in chosen.values()))
+        self.chosen = chosen
 
-    def bind(self, originals: Sequence[Value], copies: Sequence[Value]) -> None:
-        """An unused quotient beside the divisor leaves its reciprocal there for every branch."""
-        super().bind(originals, copies)
-        for original, copy in zip(originals, copies, strict=True):
-            if original in self.divisors:
-                self.builder.op(ops.BY_RECIPROCAL, copy, copy)
+    def prepare(self, value: Value) -> Value:
+        """Nothing uses this quotient, but its expansion has the reciprocal."""
+        return self.builder.op(ops.BY_RECIPROCAL, value, value)
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op in self.chosen:

@@ -2,7 +2,7 @@
 
 A product by the rounded reciprocal, corrected once by its remainder, is the rounded quotient
 (Brisebarre, Muller and Raina, 2004) unless something leaves the normal range on the way. One branch
-tests that for several quotients, and divides them afresh if need be.
+tests that for several quotients, and divides them afresh if need be, as it is for a zero.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import math
 from collections.abc import Sequence
 
 from cubelet.ir import ops
-from cubelet.ir.nodes import Block, Function, Op, Value, const
-from cubelet.ir.rewriter import Rewriter
+from cubelet.ir.nodes import Block, Const, Function, Op, Value, const
 from cubelet.ir.types import F32
+from cubelet.passes.preparing import Preparing
 
 # The quotients that share a branch. Their numerators wait in registers, and eight would spill.
 _GROUP = 4
@@ -37,25 +37,21 @@ def group_quotients(function: Function) -> Function:
 
 
 def _divides(op: Op) -> bool:
-    return op.kind is ops.DIV and op.result.type is F32
+    """A driver turns a division by a power of two into one product, so that does not count."""
+    if op.kind is not ops.DIV or op.result.type is not F32:
+        return False
+    divisor = op.operands[1]
+    return not isinstance(divisor, Const) or abs(math.frexp(divisor.number)[0]) != 0.5
 
 
-class _Grouping(Rewriter):
-    """A divisor's own terms are made where it is, so that loops and branches share them."""
-
+class _Grouping(Preparing):
     def __init__(self, function: Function, waiting: Divisions) -> None:
-        super().__init__()
-        self.waiting, self.divisors = waiting, {divisor for _, divisor in waiting}
+        super().__init__(function, (divisor for _, divisor in waiting))
+        self.waiting = waiting
         self.order = {op: number for number, op in enumerate(function.body.walk())}
         self.done: set[Op] = set()
 
-    def bind(self, originals: Sequence[Value], copies: Sequence[Value]) -> None:
-        super().bind(originals, copies)
-        for original, copy in zip(originals, copies, strict=True):
-            if original in self.divisors:
-                self.terms(copy)
-
-    def terms(self, divisor: Value) -> tuple[Value, Value]:
+    def prepare(self, divisor: Value) -> tuple[Value, Value]:
         """The reciprocal, and the least quotient that it surely gives, or NaN for none."""
         make = self.builder.op
         reciprocal = make(ops.DIV, const(F32, 1), divisor)
@@ -108,7 +104,7 @@ class _Grouping(Rewriter):
 
     def divided(self, numerators: Sequence[Value], divisor: Value) -> list[Value]:
         """An overflow on the way, or an operand that is not finite, fails the test as NaN."""
-        make, (reciprocal, least) = self.builder.op, self.terms(divisor)
+        make, (reciprocal, least) = self.builder.op, self.prepare(divisor)
         quotients = []
         for numerator in numerators:
             guess = make(ops.MUL, numerator, reciprocal)

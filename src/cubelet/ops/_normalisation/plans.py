@@ -86,18 +86,18 @@ def sweeping(
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
     size = (kept or x.dtype).itemsize
 
-    def plan(units: int, shared_bytes: int, elements: int, paired: bool = False) -> Sweeping:
+    def plan(units: int, shared_bytes: int, elements: int, residents: int = 0) -> Sweeping:
         ways, holds = (max(n // run, 1) for n in (_SWEPT_STEP // max(size, 2), elements))
         team = team_of(Scope.CUBE, device, run, min(ways, holds), units)
         room = (shared_bytes - _JOINING_BYTES - state_bytes * team.planes) // size // team.step
-        return interned(Sweeping(team, packed, max(room, 0), holds, paired))
+        return interned(Sweeping(team, packed, max(room, 0), holds, residents))
 
     def nearly_holds(each: Sweeping) -> bool:
         """Two steps that are read again still come from the cache, and cost little."""
         return length <= (each.room + 2) * each.team.step + each.holds * run * each.team.width
 
     usual = share // max(size, 4)
-    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual, True)
+    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual, residents=2)
     if _pairs_cubes(x, size, device) and (weighted or nearly_holds(paired)):
         return paired
     most = min(device.max_shared_bytes, _MOST_SHARED)

@@ -30,14 +30,14 @@ Element = tuple[Dynamic, Dynamic]
 class Sweeping:
     """Shared memory has `room` for so many steps, and each member `holds` so many runs after them.
 
-    `packed` lines are windows on one vector. `paired` cubes go two to a processor.
+    `packed` lines are windows on one vector. Any `residents` cubes share a processor.
     """
 
     team: Team
     packed: bool
     room: int
     holds: int
-    paired: bool = False
+    residents: int = 0
 
     def __post_init__(self) -> None:
         # The whole steps go on until the rest can be held, so they would pass a line's end.
@@ -63,7 +63,7 @@ class _Run:
         registers = self.registers
         if self.exists:
             values = [function(*each) for each in self.elements()]
-            registers = _in_registers(values, len(values))
+            registers = _in_registers(values, self.dtype, run=len(values))
         return dataclasses.replace(self, registers=registers)
 
 
@@ -72,8 +72,9 @@ def _per_register(dtype: DType, run: int) -> int:
 
 
 @func
-def _in_registers(values: Sequence[Dynamic], run: int) -> State:
-    if _per_register(values[0].dtype, run) == 1:
+def _in_registers(values: Sequence[Dynamic], dtype: DType, run: int) -> State:
+    """`values` are one or more runs of so many elements."""
+    if _per_register(dtype, run) == 1:
         return tuple(values)
     bits = [u32(bitcast(v, u16)) for v in values]
     return tuple(low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True))
@@ -88,9 +89,9 @@ def _from_registers(registers: State, dtype: DType) -> State:
 
 @func
 def _hold(source: Function, dtype: DType, first: Dynamic, size: int, stop: Dynamic) -> _Run:
-    registers = _in_registers([dtype(0)] * size, size)
+    registers = _in_registers([dtype(0)] * size, dtype, size)
     if first < stop:
-        registers = _in_registers([source(first + k) for k in range(size)], size)
+        registers = _in_registers([source(first + k) for k in range(size)], dtype, size)
     return _Run(first, first < stop, registers, dtype)
 
 
@@ -104,6 +105,7 @@ class Sweep:
 
     team: Team
     source: Function
+    dtype: DType
     origin: Dynamic
     start: Dynamic
     far: Dynamic
@@ -119,16 +121,16 @@ class Sweep:
         if copied and self.copy is not None and base < self.far:
             registers = tuple(self.copy[slot] for slot in slots)
         else:
-            registers = _in_registers([self.source(j) for j in places], self.team.run)
+            registers = _in_registers([self.source(j) for j in places], self.dtype, self.team.run)
         if not copied and self.copy is not None and base < self.far:
             for slot, register in unroll(zip(slots, registers, strict=True)):
                 self.copy[slot] = register
-        return list(zip(_from_registers(registers, self.edge.dtype), places, strict=True))
+        return list(zip(_from_registers(registers, self.dtype), places, strict=True))
 
     @func
     def _slots(self, base: Dynamic) -> State:
         """Where the copy has this member's registers of a whole step."""
-        if _per_register(self.edge.dtype, self.team.run) == 1:
+        if _per_register(self.dtype, self.team.run) == 1:
             return tuple(self.team.places(base - self.start))
         # Counting steps shows the compiler that the runs are aligned.
         team = dataclasses.replace(self.team, run=self.team.run // 2)
@@ -175,9 +177,9 @@ class Sweep:
         if self.copy is not None:
             for base in range(self.start, min(self.far, self.whole), self.team.step):
                 slots, places = self._slots(base), self.team.places(base)
-                olds = _from_registers(tuple(self.copy[slot] for slot in slots), self.edge.dtype)
+                olds = _from_registers(tuple(self.copy[slot] for slot in slots), self.dtype)
                 values = [function(*each) for each in zip(olds, places, strict=True)]
-                news = _in_registers(values, self.team.run)
+                news = _in_registers(values, self.dtype, self.team.run)
                 for slot, register in unroll(zip(slots, news, strict=True)):
                     self.copy[slot] = register
         return dataclasses.replace(
@@ -215,8 +217,7 @@ def begin_sweep(
     The line has two runs at least, and the runs start on multiples of their length.
     """
     team, step = plan.team, plan.team.step
-    if plan.paired:
-        leave_room_for(2)
+    leave_room_for(plan.residents)
     start, stop, outside = in_runs(team, origin, length)
     last = dataclasses.replace(team, ways=plan.holds)
     whole = start + (max(stop - start - last.step, 0) + step - 1) // step * step
@@ -225,7 +226,7 @@ def begin_sweep(
     copy = shared(plan.room * step // each, dtype if each == 1 else u32) if plan.room else None
     held = tuple(_hold(source, dtype, first, team.run, stop) for first in last.runs(whole))
     edge = _hold(source, dtype, outside, 1, origin + length)
-    return Sweep(team, source, origin, start, far, whole, copy, held, edge)
+    return Sweep(team, source, dtype, origin, start, far, whole, copy, held, edge)
 
 
 @dataclass(frozen=True)
