@@ -1,8 +1,8 @@
 """Finds quotients of one divisor from its reciprocal, where each division would have a branch.
 
-A product by the rounded reciprocal, corrected once by its remainder, is the rounded quotient
-(Brisebarre, Muller and Raina, 2004) unless something leaves the normal range on the way. One branch
-tests that for several quotients, and divides them afresh if need be, as it is for a zero.
+A product by the rounded reciprocal, corrected once by its remainder, is the rounded quotient,
+even next to a tie, unless something is outside the normal range on the way. A zero is outside it.
+One branch tests that for several quotients, and divides them afresh if need be.
 """
 
 from __future__ import annotations
