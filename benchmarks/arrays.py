@@ -24,13 +24,20 @@ _CHAIN_SIZES = {
     "cuda": (1 << 28, 250_000_003, 10 << 28),
 }
 _ROW_SHAPES = {
-    "cpu": ((4096, 1024), (4001, 1003), (40960, 1024), (128, 50257)),
-    "cuda": ((65536, 4096), (60001, 4099), (655360, 4096), (4096, 50257)),
+    "cpu": ((4096, 1024), (4001, 1003), (40960, 1024), (128, 50257), (4, 1_000_003)),
+    "cuda": (
+        (65536, 4096),
+        (60001, 4099),
+        (655360, 4096),
+        (4096, 50257),
+        (2048, 128256),
+        (64, 2_000_003),
+    ),
 }
-# These have no target: few long rows, short rows, and a small call.
+# These have no target: short rows, and a small call.
 _OTHER_ROW_SHAPES = {
-    "cpu": ((4, 1_000_003), (100_003, 24), (256, 768)),
-    "cuda": ((64, 2_000_003), (5_000_009, 24)),
+    "cpu": ((100_003, 24), (256, 768)),
+    "cuda": ((5_000_009, 24),),
 }
 _ELSEWHERE = "written out, at other shapes"
 # The type in memory, and that of each operation's result.

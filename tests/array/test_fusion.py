@@ -111,12 +111,13 @@ def test_lines_are_right_when_their_reduction_is_in_another_kernel(device, lengt
 
 
 def test_a_long_line_gives_the_first_of_its_equal_maxima(device):
-    host = np.zeros((3, 40_003), np.float32)
+    host = np.zeros((4, 40_003), np.float32)
     host[:, [0, 9, 20_000, -1]] = 1
-    host[2, 0] = 0
+    host[2:, 0] = 0
+    host[3, 9:] = 1
     (x,) = own(host)
     found = xp.argmax(x - xp.mean(x, axis=-1, keepdims=True), axis=-1)
-    assert found.numpy().tolist() == [0, 0, 9]
+    assert found.numpy().tolist() == [0, 0, 9, 9]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, cb.bf16.dtype, np.float32])

@@ -15,7 +15,7 @@ import numpy as np
 
 from cubelet.array._array import Array, wrap
 from cubelet.array._forms import Form
-from cubelet.array._fusion.nodes import Node
+from cubelet.array._fusion.nodes import Map, Node
 from cubelet.array._operations import MOST_RULES, Operation, Signature
 from cubelet.array._tape import node_of, record
 from cubelet.errors import Error, hide_frames
@@ -63,8 +63,9 @@ def binary(
     otherwise: Otherwise = Operation.__call__,
     *,
     costly: bool = False,
+    kind: type[Map] = Map,
 ) -> Binary:
-    operation = Operation(kernel, signature, costly=costly)
+    operation = Operation(kernel, signature, costly=costly, kind=kind)
     function, declining = (_binary(operation, otherwise, declines) for declines in (False, True))
     operators[function] = declining, lambda x1, x2: declining(x2, x1)
     return function

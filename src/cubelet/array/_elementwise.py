@@ -14,6 +14,7 @@ from cubelet.array._complex import by, each_part, is_complex, real_by, split
 from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, remembered, unary
 from cubelet.array._errors import KindError, RangeError, public
 from cubelet.array._forms import fresh
+from cubelet.array._fusion.nodes import Square
 from cubelet.array._operations import Operation, converted, copied, operands_of, require_array
 from cubelet.array._pairs import parts
 from cubelet.array._promotion import promoted
@@ -21,6 +22,7 @@ from cubelet.array._signatures import (
     choosing,
     comparing,
     floating,
+    halving,
     integral,
     logical,
     numeric,
@@ -63,7 +65,7 @@ ceil = unary(floats.ceil, numeric)
 floor = unary(floats.floor, numeric)
 trunc = unary(floats.trunc, numeric)
 round = unary(floats.round, numeric, each_part)
-exp = unary(maths.exp, floating, by(pairs.exp), costly=True)
+exp = unary(_kernels.exp, halving, by(pairs.exp), costly=True)
 expm1 = unary(maths.expm1, floating, by(pairs.expm1), costly=True)
 log = unary(maths.log, floating, by(pairs.log), costly=True)
 log1p = unary(maths.log1p, floating, by(pairs.log1p), costly=True)
@@ -118,13 +120,16 @@ greater_equal = _comparison(operator.ge)
 
 _power = binary(_kernels.power, signed, _complex.power, costly=True)
 _power_of_number = binary(_kernels.power_of_number, signed, _complex.power, costly=True)
+_square = binary(_kernels.power_of_number, signed, _complex.power, costly=True, kind=Square)
 _where = Operation(arithmetic.where, choosing)
 
 
 @public
 def pow(x1: Dynamic, x2: Dynamic, /) -> Array:
     """A negative power of an integer is its true value, cut towards 0."""
-    return _power(x1, x2) if isinstance(x2, Array) else _power_of_number(x1, x2)
+    if isinstance(x2, Array):
+        return _power(x1, x2)
+    return _square(x1, x2) if type(x2) in (int, float) and x2 == 2 else _power_of_number(x1, x2)
 
 
 @remembered

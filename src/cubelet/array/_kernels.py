@@ -10,6 +10,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import bitcast
 from cubelet.std import floats, maths
+from cubelet.std.maths.exponentials import quick_exp
 
 
 @func
@@ -41,6 +42,12 @@ def power_of_number(a: Dynamic, b: Dynamic) -> Dynamic:
     if b == 3:
         return a * a * a
     return maths.power(a, b)
+
+
+@func
+def exp(v: Dynamic) -> Dynamic:
+    """The quick one's error is under a hundredth of a 16-bit float's last place."""
+    return quick_exp(v) if v.dtype.itemsize == 2 else maths.exp(v)
 
 
 @func

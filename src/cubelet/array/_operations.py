@@ -52,9 +52,14 @@ class Operation:
     """
 
     def __init__(
-        self, function: Callable[..., Dynamic] | None, signature: Signature, *, costly: bool = False
+        self,
+        function: Callable[..., Dynamic] | None,
+        signature: Signature,
+        *,
+        costly: bool = False,
+        kind: type[Map] = Map,
     ) -> None:
-        self.function, self.signature, self.costly = function, signature, costly
+        self.function, self.signature, self.costly, self.kind = function, signature, costly, kind
         self.rules: dict[object, Rule] = {}
 
     def __call__(self, *given: Dynamic) -> Array:
@@ -72,7 +77,8 @@ class Operation:
         result = fresh(device, dtype, shape, _order(shape, forms))
         if len(self.rules) >= MOST_RULES:
             self.rules.clear()
-        rule = self.rules[key] = _rule(Map, self.function, key, tuple(casts), result, self.costly)
+        rule = _rule(self.kind, self.function, key, tuple(casts), result, self.costly)
+        self.rules[key] = rule
         return rule
 
 

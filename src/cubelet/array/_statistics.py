@@ -20,6 +20,7 @@ from cubelet.array._pairs import Complex, find_complex, from_parts, paired, part
 from cubelet.array._promotion import as_float, default_integer, promoted
 from cubelet.array._types import cast, element, part_of
 from cubelet.array._views import axes_of, reshape
+from cubelet.devices.device import Device
 from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.source import func
@@ -171,23 +172,32 @@ def argmin(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> A
     return _position(x, axis, keepdims, False)
 
 
+@functools.cache
+def _float_types(dtype: DType, device: Device) -> tuple[DType, DType]:
+    return (result := as_float(dtype, device)), working_type(result)
+
+
 def _in_floats(x: Array, compute: Callable[[DType], Array]) -> Array:
     """A result that is rounded once, from the type that `compute` is given."""
-    dtype = as_float(require_array(x).dtype, x.device)
-    return converted(compute(working_type(dtype)), dtype)
+    dtype, working = _float_types(require_array(x).dtype, x.device)
+    return converted(compute(working), dtype)
+
+
+def _count(x: Array, total: Array) -> int:
+    """The terms of each sum, if there are any sums."""
+    return x.size // size if (size := total.size) else 1
 
 
 def _mean(x: Array, axis: Axes, dtype: DType, keepdims: bool) -> Array:
     total = sum(x, axis=axis, dtype=dtype, keepdims=keepdims)
-    return divide(total, x.size // total.size if total.size else 1)
+    return divide(total, _count(x, total))
 
 
 def _variance(x: Array, axis: Axes, dtype: DType, correction: float, keepdims: bool) -> Array:
     squares = square(subtract(converted(x, dtype), _mean(x, axis, dtype, True)))
-    count = _chosen(x, axis)[1] - correction
-    return divide(
-        _fold(squares, _sums(dtype), axis, dtype, keepdims), count if count > 0 else math.nan
-    )
+    total = sum(squares, axis=axis, keepdims=keepdims)
+    count = _count(x, total) - correction
+    return divide(total, count if count > 0 else math.nan)
 
 
 @public

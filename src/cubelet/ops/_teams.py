@@ -173,6 +173,14 @@ class Team:
         return joined
 
     @func
+    def agreed(self, joined: State) -> State:
+        """The first member's. Another order may round otherwise, and part equal elements."""
+        if self.scope is Scope.UNIT:
+            return joined
+        first = positions.UNIT_POS_PLANE - self.member if self.in_a_plane > 1 else 0
+        return tuple(plane_broadcast(v, first) for v in joined)
+
+    @func
     def _of_each_member(self, state: State) -> list[State]:
         slots = [shared(positions.CUBE_DIM, value.dtype) for value in state]
         for slot, value in zip(slots, state, strict=True):

@@ -29,7 +29,10 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Term:
-    """`operands` are earlier terms. `position` is a tensor's or a number's among its own kind."""
+    """`operands` are earlier terms. `position` is a tensor's or a number's among its own kind.
+
+    A reduction with no `reducer` is the next result of the one before it.
+    """
 
     role: Role
     dtype: DType
@@ -58,6 +61,10 @@ class Formula:
         )
         self.nothing: tuple[Dynamic, ...] = (None,) * len(terms)
         self.maps = self.needed(results, ())
+
+    def fed(self, reductions: Iterable[int]) -> tuple[int, ...]:
+        """The term that goes into each of their reducers."""
+        return tuple(self.terms[k].operands[0] for k in reductions if self.terms[k].reducer)
 
     def needed(self, goals: Iterable[int], known: Iterable[int]) -> tuple[int, ...]:
         """The maps that lead to some terms, in order, from those that are known or not maps."""

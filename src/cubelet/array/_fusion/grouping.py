@@ -14,10 +14,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cubelet.array._fusion import rows
-from cubelet.array._fusion.nodes import Call, Entry, Layout, Map, Product, Reduce, Result, Store
+from cubelet.array._fusion.nodes import (
+    Call,
+    Entry,
+    Layout,
+    Map,
+    Node,
+    Product,
+    Reduce,
+    Result,
+    Store,
+)
 from cubelet.array._fusion.placements import Placement, row_major, through
 from cubelet.lang.dtypes import bf16, f16, f32
-from cubelet.ops._axes import Shape, merged, restrided
+from cubelet.ops._axes import Shape, restrided
 
 # A kernel's operations, of which a costly one counts for several; and its tensors.
 _MOST_WEIGHT, _COSTLY_WEIGHT = 96, 4
@@ -95,7 +105,7 @@ class _Grouper:
         self.origins: list[Reduce | None] = []
         self.constant: list[bool] = []
         for node, *operands in entries:
-            slots = [k for k in operands if k >= 0] if type(node) is Map else None
+            slots = [k for k in operands if k >= 0] if _is_map(node) else None
             found = (self.origins[k] for k in slots or ())
             inherited = next((r for r in found if r is not None and r.size == node.size), None)
             self.origins.append(node if isinstance(node, Reduce) else inherited)
@@ -143,7 +153,7 @@ class _Grouper:
     def _is_free(self, slot: int) -> bool:
         """Whether to do it again wherever it is used: it is a constant, or a cast that widens."""
         node, *operands = self.entries[slot]
-        if type(node) is not Map or node.costly:
+        if not _is_map(node) or node.costly:
             return False
         if self.constant[slot]:
             return True
@@ -153,7 +163,7 @@ class _Grouper:
     def _accompany(self, slot: int) -> bool:
         """Join a result that nothing uses to a later one of its shape, which shares an operand."""
         node, *operands = self.entries[slot]
-        if type(node) is not Map:
+        if not _is_map(node):
             return False
         domain = [size for size in node.shape if size != 1]
         place = row_major(range(len(domain)), domain)
@@ -177,10 +187,7 @@ class _Grouper:
         if found is None or (stored and not self._can_store(group, node.size, place, *found)):
             return False
         domain, line, by_rows = found
-        if isinstance(node, Reduce):
-            reads, inner = [_reduced(node, operands[0], place, domain, line)], True
-        else:
-            reads = _mapped(node, operands, place, domain)
+        reads = reads_of(node, operands, place, domain, line)
         if group.members and not self._has_room(group, access, reads, stored):
             return False
         if any(read.place is None and read.slot >= 0 for read in reads):
@@ -194,13 +201,14 @@ class _Grouper:
         for k, read in enumerate(reads):
             if read.slot >= 0:
                 is_target = isinstance(node, Store) and k == 1
-                self.uses[read.slot].append(_Use(group, None if is_target else read.place, inner))
+                feeds = inner or (isinstance(node, Reduce) and k == 0)
+                self.uses[read.slot].append(_Use(group, None if is_target else read.place, feeds))
         return True
 
     def _suits_its_product_better(self, group: Group, slot: int, stored: bool) -> bool:
         """Whether it narrows a product that this group would have to read, wide, from memory."""
         node, *operands = self.entries[slot]
-        if type(node) is not Map or node.dtype not in _EPILOGUE_TYPES:
+        if not _is_map(node) or node.dtype not in _EPILOGUE_TYPES:
             return False
         for k, layout in zip(operands, node.operands, strict=True):
             if not isinstance(layout, Layout) or layout.offset or self.readers[k] > 1:
@@ -230,8 +238,7 @@ class _Grouper:
         if line:
             fits = absent == line and repeats == origin.length
             return (domain, line, by_rows) if fits and (by_rows or not inner) else None
-        sizes, (steps,) = merged(*_split(origin, reduced=True))
-        by_rows = len(sizes) == 1 and rows.suits(origin, abs(steps[0]) != 1)
+        by_rows = rows.suits(origin)
         if not absent:
             added = [size for axis in origin.axes if (size := origin.source.shape[axis]) != 1]
             return domain + added, tuple(range(len(domain), len(domain) + len(added))), by_rows
@@ -293,28 +300,28 @@ class _Grouper:
         return weight <= _MOST_TENSOR_CORE_WEIGHT or not large
 
 
+def _is_map(node: Node) -> bool:
+    """Whether it is element-wise, and has a value."""
+    return isinstance(node, Map) and not isinstance(node, Store)
+
+
 def _weight(node: Map | Reduce) -> int:
     return _COSTLY_WEIGHT if isinstance(node, Reduce) or node.costly else 1
 
 
-def _mapped(
-    node: Map, operands: Sequence[int], place: Placement, domain: list[int]
+def reads_of(
+    node: Map | Reduce, operands: Sequence[int], place: Placement, domain: list[int], line: Shape
 ) -> list[Access]:
-    return [
+    """Where a value at a placement reads its operands. A reduction goes along the line."""
+    first = [_reduced(node, operands[0], place, domain, line)] if isinstance(node, Reduce) else []
+    return first + [
         Access(slot, through(place, domain, *layout) if isinstance(layout, Layout) else None)
-        for slot, layout in zip(operands, node.operands, strict=True)
+        for slot, layout in zip(operands[len(first) :], node.operands[len(first) :], strict=True)
     ]
 
 
-def _split(node: Reduce, *, reduced: bool) -> tuple[Shape, list[Shape]]:
-    """The sizes and strides of the operand's axes that are reduced, or of the others."""
-    shape, strides, _ = node.source
-    axes = [axis for axis in range(len(shape)) if (axis in node.axes) == reduced]
-    return tuple(shape[k] for k in axes), [tuple(strides[k] for k in axes)]
-
-
 def _reduced(node: Reduce, slot: int, place: Placement, domain: list[int], line: Shape) -> Access:
-    (outer, (across,)), (inner, (along,)) = (_split(node, reduced=flag) for flag in (False, True))
+    (outer, (across,)), (inner, (along,)) = (node.split(reduced=flag) for flag in (False, True))
     start = through(place, domain, outer, across, node.source.offset)
     step = through(row_major(line, domain), domain, inner, along)
     return Access(slot, None if start is None or step is None else start.plus(step))

@@ -69,6 +69,11 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Square(Map):
+    """A power whose exponent is the number 2. Its kernels serve any other exponent too."""
+
+
+@dataclass(frozen=True, eq=False)
 class Store(Map):
     """Copies its first operand over its second, and has no value. It is the last of its tape."""
 
@@ -87,6 +92,19 @@ class Reduce(Node):
     @property
     def source(self) -> Layout:
         return cast(Layout, self.operands[0])
+
+    def split(self, *, reduced: bool) -> tuple[Shape, list[Shape]]:
+        """The sizes and strides of the operand's axes that are reduced, or of the others."""
+        shape, strides, _ = self.source
+        axes = [axis for axis in range(len(shape)) if (axis in self.axes) == reduced]
+        return tuple(shape[k] for k in axes), [tuple(strides[k] for k in axes)]
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred(Reduce):
+    """It is `function` of the reducer's whole state, and of further operands of its own shape."""
+
+    function: Callable[..., Dynamic]
 
 
 @dataclass(frozen=True, eq=False)

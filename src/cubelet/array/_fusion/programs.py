@@ -14,6 +14,7 @@ from cubelet.array._buffers import Buffer
 from cubelet.array._fusion.grouping import group
 from cubelet.array._fusion.launches import Work, work_for
 from cubelet.array._fusion.nodes import Entry, Input
+from cubelet.array._fusion.shortcuts import shortened
 from cubelet.devices.device import Device
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
@@ -88,7 +89,7 @@ class Program:
     """`kept` says which values are wanted afterwards, and which inputs must stay as they are."""
 
     def __init__(self, entries: Sequence[Entry], kept: Sequence[bool]) -> None:
-        nodes = [entry[0] for entry in entries]
+        nodes, entries = [entry[0] for entry in entries], shortened(entries)
         wanted = [keep and not isinstance(n, Input) for n, keep in zip(nodes, kept, strict=True)]
         works = [work_for(each, entries) for each in group(entries, wanted)]
         last = {slot: work for work in works for slot in (*work.reads, *work.makes)}

@@ -13,15 +13,24 @@ from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.call import reduce_into
-from cubelet.ops._reduction.reducers import Item, Reducer
+from cubelet.ops._reduction.reducers import Extreme, Item, Reducer
 from cubelet.ops._teams import State
 
 
 @dataclass(frozen=True)
 class Together(Reducer):
-    """Several reductions in one pass. An item has a value for each, and each has one result."""
+    """Several reductions in one pass. An item has a value for each."""
 
     parts: Comptime[tuple[Reducer, ...]]
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it must take elements in their order."""
+        return any(isinstance(part, Extreme) for part in self.parts)
+
+    @property
+    def commutes(self) -> bool:
+        return all(part.commutes for part in self.parts)
 
     @func
     def split(self, state: State) -> list[State]:
@@ -53,7 +62,7 @@ class Together(Reducer):
     @func
     def finish(self, state: State) -> State:
         pairs = zip(self.parts, self.split(state), strict=True)
-        return tuple(part.finish(own)[0] for part, own in pairs)
+        return tuple(v for part, own in pairs for v in part.finish(own))
 
 
 def together(formula: Formula, reductions: Sequence[int]) -> Together:
@@ -70,7 +79,7 @@ class _Sides:
     def __init__(self, formula: Formula, large: tuple[bool, ...]) -> None:
         self.formula, terms = formula, formula.terms
         self.reducer = together(formula, formula.reductions)
-        self.fed = tuple(terms[k].operands[0] for k in formula.reductions)
+        self.fed = formula.fed(formula.reductions)
         self.before, self.after = formula.needed(self.fed, ()), formula.maps
         sources, self.beside = (
             tuple(k for k in formula.reached(goals, ()) if terms[k].role is Role.TENSOR)
@@ -125,7 +134,7 @@ class _Fused(Reducer):
 
 def takes_one_pass(formula: Formula) -> bool:
     """Whether it has reductions, of some tensor, and none needs another's result."""
-    fed = formula.reached((formula.terms[k].operands[0] for k in formula.reductions), ())
+    fed = formula.reached(formula.fed(formula.reductions), ())
     roles = {formula.terms[k].role for k in fed}
     return Role.TENSOR in roles and Role.REDUCTION not in roles
 

@@ -23,7 +23,14 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.storage import shared
 from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, divisors, merged, unravel
-from cubelet.ops._normalisation.plans import Holding, holding, idles, shares_lines, sweeping
+from cubelet.ops._normalisation.plans import (
+    MOST_HELD_BYTES,
+    Holding,
+    holding,
+    idles,
+    shares_lines,
+    sweeping,
+)
 from cubelet.ops._normalisation.rows import shared_out
 from cubelet.ops._normalisation.swept import Element, Sweep, Sweeping, begin_sweep
 from cubelet.ops._operands import Operand
@@ -45,10 +52,19 @@ _WEIGHTED_SHARE = 64
 _LIGHT_STATES = 24
 
 
-def suits(node: Reduce, strided: bool) -> bool:
-    """Whether a team for each of its lines keeps the device busy."""
-    scope = Scope.UNIT if strided else Scope.PLANE if node.device.is_simd else Scope.CUBE
+def suits(node: Reduce) -> bool:
+    """Whether its lines have one stride, and a team for each keeps the device busy."""
+    _, (steps,) = merged(*node.split(reduced=True))
+    if len(steps) != 1:
+        return False
+    scope = Scope.UNIT if abs(steps[0]) != 1 else Scope.PLANE if node.device.is_simd else Scope.CUBE
     return not idles(team_of(scope, node.device, 1, 4), node.size, node.length, node.device)
+
+
+def reads_again(node: Reduce) -> bool:
+    """Whether a further pass over its lines would be a kernel of its own, or a GPU's sweep."""
+    swept = not node.device.is_simd and node.length * node.dtype.itemsize > MOST_HELD_BYTES
+    return swept or not suits(node)
 
 
 def _stream_rows(
@@ -157,16 +173,18 @@ def _sweep_rows(
                 if schedule.spread[t]:
                     targets[t][index(len(sources) + t, j)] = result
 
+    backwards = False
     for number, each in unroll(enumerate(schedule.passes)):
         values = formula.computed(values, each.shared)
         if each.keeps:
             sweep = replaced(sweep, values, each)
         else:
-            state = sweep.fold(each.reducer, terms(values, each), number > 0)
+            backwards = number > 0 and not backwards and not each.reducer.is_ordered
+            state = sweep.fold(each.reducer, terms(values, each), number > 0, backwards)
             values = schedule.totalled(values, each, team, state)
     values = formula.computed(values, schedule.last.shared)
     if any(schedule.spread):
-        sweep.each(write)
+        sweep.each(write, not backwards)
     schedule.write_line(values, targets, team, line)
 
 
@@ -261,7 +279,7 @@ def launch(
     options: tuple[object, ...]
     written = [x for x, varying in zip(tensors[count:], varies[count:], strict=True) if varying]
     in_common = len(sizes) == 1 and shares_lines(scope, first, written)
-    if plan := in_common and _in_runs(formula, along, scope, device):
+    if plan := in_common and _in_runs(found, along, scope, device):
         flat = tuple(
             plan.packed and v and any(x.strides[:-1]) for x, v in zip(tensors, varies, strict=True)
         )
@@ -317,7 +335,7 @@ def _homes(schedule: Schedule, tensors: Sequence[Operand]) -> tuple[int | None, 
 
 
 def _in_runs(
-    formula: Formula, tensors: Sequence[Operand], scope: Scope, device: Device
+    found: Survey, tensors: Sequence[Operand], scope: Scope, device: Device
 ) -> Holding | Sweeping | None:
     """A tensor that all the lines share need not lie as the others do."""
     if device.is_simd:
@@ -329,10 +347,13 @@ def _in_runs(
     own = [narrowest if aligned else tensors[0], *own]
     if (held := holding(own, device)) or scope is not Scope.CUBE:
         return held
+    formula = found.formula
     states = together(formula, formula.reductions).types
     weighted = not all(any(x.strides[:-1]) for x in tensors)
     state_bytes = sum(max(t.itemsize, 4) for t in states)
     heavy = state_bytes > _LIGHT_STATES or any(t.dtype.itemsize > 4 for t in formula.terms)
     light = _WEIGHTED_SHARE if weighted and tensors[0].dtype.itemsize <= 2 else _SWEPT_SHARE
     share = _SWEPT_SHARE // 2 if heavy else light
-    return sweeping(own, device, weighted, tensors[0].dtype, state_bytes, share)
+    narrow = all(formula.terms[k].dtype.itemsize == 2 for k in found.varying)
+    lean = narrow and not heavy and found.begins_plainly()
+    return sweeping(own, device, weighted, tensors[0].dtype, state_bytes, share, lean)

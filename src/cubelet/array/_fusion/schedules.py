@@ -40,7 +40,7 @@ class Survey:
             tuple(k for k in formula.reductions if depths[k] == number)
             for number in range(1, max(depths) + 1)
         ]
-        goals = [tuple(terms[k].operands[0] for k in each) for each in reductions]
+        goals = map(formula.fed, reductions)
         self.reductions, self.goals = (*reductions, ()), (*goals, formula.results)
         self.crossing = self._crossing()
 
@@ -70,6 +70,11 @@ class Survey:
             if costly or loads > 1 or any(t.is_float and t.itemsize < 4 for t in results):
                 dear[k] = costly
         return tuple(sorted(sorted(dear, key=lambda k: not dear[k])[:count]))
+
+    def begins_plainly(self) -> bool:
+        """Whether the first pass reduces one tensor as it is."""
+        first = set(self.goals[0])
+        return len(first) == 1 and first.issubset(self.formula.tensors)
 
     def first_needing(self, k: int) -> int:
         """The number of the first pass that needs a term."""
@@ -160,6 +165,7 @@ class Schedule:
     @func
     def totalled(self, values: State, each: Pass, team: Team, state: State) -> State:
         totals = each.reducer.finish(team.join(state, each.reducer.combine))
+        totals = totals if each.reducer.commutes else team.agreed(totals)
         pairs = zip(each.reductions, totals, strict=True)
         return placed(values, each.reductions, [self.formula.terms[k].rounded(v) for k, v in pairs])
 

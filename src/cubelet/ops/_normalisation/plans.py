@@ -21,6 +21,7 @@ from cubelet.ops._teams import Scope, Team
 _SHARE = 128
 # A larger cube has a processor to itself, so it is only for a line that needs its registers.
 _USUAL_UNITS, _MOST_UNITS = 512, 1024
+MOST_HELD_BYTES = _MOST_UNITS * _SHARE
 # With so few lines that most of a GPU idles, the time is that of one unit's share.
 _FEW_LINES, _SMALL_SHARE = 16, 32
 # A short line has as many members as leaves each at most this many elements.
@@ -73,12 +74,14 @@ def sweeping(
     kept: DType | None = None,
     state_bytes: int = 0,
     share: int = _SHARE,
+    lean: bool = False,
 ) -> Sweeping:
     """The first tensor decides the runs, and by default the type that is `kept` on the chip.
 
-    `weighted` lines also read a tensor that they all share, and wait for it. A cube's planes may
-    have further states to join, each of so many bytes in all. A unit has registers to spare for a
-    `share` of bytes.
+    `weighted` lines also read a tensor that they all share, and wait for it if their runs are not
+    its own. A cube's planes may have further states to join, each of so many bytes in all. A unit
+    has registers to spare for a `share` of bytes. `lean` passes do so little that a lone cube needs
+    more loads in flight, and they leave it the registers for that.
     """
     x = tensors[0]
     length, run = x.shape[-1], full_run(x.dtype)
@@ -86,8 +89,9 @@ def sweeping(
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
     size = (kept or x.dtype).itemsize
 
-    def plan(units: int, shared_bytes: int, elements: int, residents: int = 0) -> Sweeping:
-        ways, holds = (max(n // run, 1) for n in (_SWEPT_STEP // max(size, 2), elements))
+    def plan(units: int, shared_bytes: int, elements: int, step: int = _SWEPT_STEP) -> Sweeping:
+        ways, holds = (max(n // run, 1) for n in (step // max(size, 2), elements))
+        residents = 2 if units == _USUAL_UNITS else 0
         team = team_of(Scope.CUBE, device, run, min(ways, holds), units)
         room = (shared_bytes - _JOINING_BYTES - state_bytes * team.planes) // size // team.step
         return interned(Sweeping(team, packed, max(room, 0), holds, residents))
@@ -97,13 +101,17 @@ def sweeping(
         return length <= (each.room + 2) * each.team.step + each.holds * run * each.team.width
 
     usual = share // max(size, 4)
-    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual, residents=2)
-    if _pairs_cubes(x, size, device) and (weighted or nearly_holds(paired)):
+    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual)
+    if _pairs_cubes(x, size, device) and ((weighted and packed) or nearly_holds(paired)):
         return paired
     most = min(device.max_shared_bytes, _MOST_SHARED)
     # Runs of 16-bit numbers go two to a register, so twice as many fit.
-    if size == 2 and run > 1 and nearly_holds(full := plan(_MOST_UNITS, most, share // size)):
-        return full
+    if size == 2 and run > 1:
+        # With Vulkan's little shared memory, the longer step is slower.
+        if lean and most == _MOST_SHARED:
+            return plan(_MOST_UNITS, most, _SHARE // size, 2 * _SWEPT_STEP)
+        if nearly_holds(full := plan(_MOST_UNITS, most, share // size)):
+            return full
     return plan(_MOST_UNITS, most, usual)
 
 

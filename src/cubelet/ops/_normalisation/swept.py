@@ -15,7 +15,6 @@ from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, leave_room_for
 from cubelet.lang.values.casts import bitcast, cast
-from cubelet.lang.values.planes import plane_broadcast
 from cubelet.lang.values.storage import shared
 from cubelet.ops._normalisation.rows import Function, Row, folding, in_runs
 from cubelet.ops._reduction.kernel import fold_steps
@@ -128,6 +127,11 @@ class Sweep:
         return list(zip(_from_registers(registers, self.dtype), places, strict=True))
 
     @func
+    def _turned(self, base: Dynamic, backwards: bool) -> Dynamic:
+        """A pass should go against the one before, as the cache may have what that read last."""
+        return self.whole - self.team.step - (base - self.start) if backwards else base
+
+    @func
     def _slots(self, base: Dynamic) -> State:
         """Where the copy has this member's registers of a whole step."""
         if _per_register(self.dtype, self.team.run) == 1:
@@ -150,8 +154,16 @@ class Sweep:
         return state
 
     @func
-    def fold(self, reducer: Reducer, terms: Callable[..., State], copied: bool) -> State:
-        """This member's state, of `terms(value, place)`. `copied` says that a fold came before."""
+    def fold(
+        self, reducer: Reducer, terms: Callable[..., State], copied: bool, backwards: bool = False
+    ) -> State:
+        """This member's state, of `terms(value, place)`. `copied` says that a fold came before.
+
+        It may then go `backwards`, if the reducer takes elements in any order.
+        """
+
+        def read_step(base: Dynamic) -> list[Item]:
+            return items(self._step(self._turned(base, backwards), copied))
 
         def items(elements: Sequence[Element]) -> list[Item]:
             return [(terms(value, j), j - self.origin) for value, j in elements]
@@ -159,9 +171,7 @@ class Sweep:
         def take(state: State, elements: Sequence[Element]) -> State:
             return reducer.absorb(state, items(elements))
 
-        state = fold_steps(
-            reducer, self.team, lambda base: items(self._step(base, copied)), self.start, self.whole
-        )
+        state = fold_steps(reducer, self.team, read_step, self.start, self.whole)
         state = self._through_held(take, state)
         # The edge may come before the runs.
         if self.edge.exists:
@@ -190,22 +200,18 @@ class Sweep:
         )
 
     @func
-    def each(self, visit: Callable[[Sequence[Element]], None]) -> None:
-        """After a fold, visits this member's elements, about a step's at a time.
-
-        It goes backwards, as the cache may still have what was read last.
-        """
+    def each(self, visit: Callable[[Sequence[Element]], None], backwards: bool = True) -> None:
+        """After a fold, visits this member's elements, about a step's at a time."""
 
         def take(state: State, elements: Sequence[Element]) -> State:
             visit(elements)
             return state
 
-        step = self.team.step
         self._through_held(take, ())
         if self.edge.exists:
             visit(self.edge.elements())
-        for done in range(step, self.whole - self.start + 1, step):
-            visit(self._step(self.whole - done, True))
+        for base in range(self.start, self.whole, self.team.step):
+            visit(self._step(self._turned(base, backwards), True))
 
 
 @func
@@ -245,8 +251,7 @@ class Swept(Row):
     @func
     def statistics(self, reducer: Reducer) -> State:
         joined = self.team.join(self.share(reducer, [lambda v: v]), reducer.combine)
-        # Each lane's order may round otherwise, and equal elements must give equal results.
-        return tuple(plane_broadcast(v, 0) for v in reducer.finish(joined))
+        return self.team.agreed(reducer.finish(joined))
 
     @func
     def own(self, of: Sequence[Function], function: Function, identity: Dynamic) -> State:

@@ -33,6 +33,11 @@ class Reducer:
         return False
 
     @property
+    def commutes(self) -> bool:
+        """Whether `combine` rounds alike with its states exchanged."""
+        return True
+
+    @property
     def kind(self) -> object:
         """Reducers of one kind share a kernel object."""
         return type(self)
@@ -149,13 +154,24 @@ class Position(Extreme):
 
 
 @dataclass(frozen=True)
-class Moments(Reducer):
+class Running(Reducer):
+    """It takes elements relative to a value that changes as it goes."""
+
+    @property
+    def commutes(self) -> bool:
+        return False
+
+    @func
+    def load(self, values: State, position: Dynamic) -> State:
+        return self.absorb(self.start(), [(values, position)])
+
+
+@dataclass(frozen=True)
+class Spread(Running):
     """The state is a count, a mean, that mean's rounding error, and the sum of squares about it.
 
     Without the error, the gap between two large means would be mostly rounding.
     """
-
-    divisor: Dynamic
 
     @func
     def start(self) -> State:
@@ -180,6 +196,11 @@ class Moments(Reducer):
         squares = tree([(gap - error) * (gap - error) for gap in gaps], add)
         return self.combine(state, self.typed((len(values), mean, error, squares)))
 
+
+@dataclass(frozen=True)
+class Moments(Spread):
+    divisor: Dynamic
+
     @func
     def finish(self, state: State) -> State:
         return state[1] + state[2], state[3] / self.divisor
@@ -196,12 +217,16 @@ class Variance(Moments):
 
 
 @dataclass(frozen=True)
-class Exponentials(Reducer):
+class Exponentials(Running):
     """The state is the maximum and the sum of exp(v - shift), which is it if it is finite, or 0."""
 
     @func
     def start(self) -> State:
         return self.typed((-math.inf, 0))
+
+    @func
+    def term(self, v: Dynamic) -> Dynamic:
+        return exp(v)
 
     @func
     def combine(self, a: State, b: State) -> State:
@@ -214,7 +239,8 @@ class Exponentials(Reducer):
         values = [cast(item[0][0], self.types[0]) for item in items]
         top = maximum(state[0], tree(values, maximum))
         shift = where(isfinite(top), top, 0)
-        return top, state[1] * exp(state[0] - shift) + tree([exp(v - shift) for v in values], add)
+        earlier = state[1] * exp(state[0] - shift)
+        return top, earlier + tree([self.term(v - shift) for v in values], add)
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,12 @@ def exp(x: Dynamic) -> Dynamic:
     return exp2(x * _LOG2_E) if fast_math() else closest_exp(x)
 
 
+@maths(np.exp)
+def quick_exp(x: Dynamic) -> Dynamic:
+    """`exp`, but a target's own may flush subnormals, and be off as if `x` were rounded again."""
+    return exp(x)
+
+
 @maths(np.expm1)
 def expm1(x: Dynamic) -> Dynamic:
     """`exp(x) - 1`, accurate near 0 too."""

@@ -13,7 +13,7 @@ from cubelet.targets.cuda import arithmetic, header, pairs
 from cubelet.targets.cuda.memory import Memory, stored
 from cubelet.targets.cuda.planes import LANE, PlanarValues
 from cubelet.targets.cuda.products import Products
-from cubelet.targets.cuda.profile import ACCURATE, APPROXIMATE, PLANE_DIM, Profile
+from cubelet.targets.cuda.profile import APPROXIMATE, NATIVE, PLANE_DIM, Profile
 from cubelet.targets.cuda.roles import register_moves
 from cubelet.targets.cuda.tensor_maps import MAP_ALIGNMENT, MAP_BYTES
 from cubelet.targets.cuda.tiles import Tiles
@@ -65,7 +65,7 @@ class KernelWriter:
         self._collective = any(op.kind in _COLLECTIVE for op in function.body.walk())
         values.spellings |= arithmetic.spellings(values, function) | self.memory.spellings()
         values.spellings[ops.POSITION] = self._position
-        maths = ACCURATE | APPROXIMATE if function.fast_math else ACCURATE
+        maths = NATIVE | APPROXIMATE if function.fast_math else NATIVE
         for kind in {op.kind for op in function.body.walk() if op.kind.name in maths}:
             values.spellings[kind] = maths[kind.name]
             values.require(*[_ROUGH_EXP2] * ("rough_exp2" in maths[kind.name]))

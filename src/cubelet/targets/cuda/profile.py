@@ -27,6 +27,8 @@ APPROXIMATE = {
 }
 # NVIDIA's own are within 2 ulp, and by the hardware's exponential take half the instructions.
 ACCURATE = {"exp": "expf({0})", "tanh": "tanhf({0})"}
+# What is used without `fast_math` too.
+NATIVE = ACCURATE | {"quick_exp": APPROXIMATE["exp"]}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Profile:
     @functools.cached_property
     def capabilities(self) -> Capabilities:
         native = forms("min max popcount leading_zeros reverse_bits mul_hi", (I32, U32, I64, U64))
-        native |= forms(" ".join(["min", "max", *ACCURATE]), [F32])
+        native |= forms(" ".join(["min", "max", *NATIVE]), [F32])
         native |= {(ops.NARROW.name, F32, F16), (ops.NARROW.name, F32, BF16)}
         native |= {(ops.EXTEND.name, F16, F32)}
         # The other conversions saturate too, but do not take NaN to 0.
