@@ -116,7 +116,11 @@ def _written_out(device: cb.Device, how: str, shape: tuple[int, int], rounds: in
             return xp.astype(function(xp, xp.astype(x, working), *others), stored)
 
         hosts = (each.numpy().astype(np.float64) for each in (x[-64:], *others))
-        measure.require_close(OURS, ours()[-64:].numpy(), function(np, *hosts), tolerance)
+        found, wanted = ours()[-64:].numpy().astype(np.float64), function(np, *hosts)
+        # A long row's shares are subnormal in f16, where rounding is not relative.
+        rounding = float(ml_dtypes.finfo(stored.dtype).smallest_subnormal) / 2
+        nearest = np.clip(wanted, found - rounding, found + rounding)
+        measure.require_close(OURS, nearest, wanted, tolerance)
         samplers = {
             OURS: _finished(ours, device.sync),
             "cubelet.ops": _finished(library, device.sync),
