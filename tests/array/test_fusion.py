@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+import cubins
 from array_programs import Program
 from cubelet.array import _tape
 from cubelet.array._fusion import rows as fused_rows
@@ -235,11 +236,26 @@ def centred(x):
 
 @pytest.mark.parametrize("length", [301, 70_005, 200_003])
 @pytest.mark.parametrize(
-    ("before", "dtype"), [(lambda x: x, "f4"), (lambda x: centred(x * 0.5), cb.bf16.dtype)]
+    ("before", "dtype"), [(lambda x: x, "f2"), (lambda x: centred(x * 0.5), cb.bf16.dtype)]
 )
-def test_a_softmax_keeps_its_exponentials(device, monkeypatch, length, before, dtype):
+def test_a_narrow_softmax_keeps_its_exponentials(device, monkeypatch, length, before, dtype):
     kept = kept_terms(monkeypatch, lambda x: softmax(xp, before(x)), (4, length), dtype)
     assert kept[-1].costly
+
+
+@pytest.mark.parametrize(("before", "run"), [(lambda x: x, 32), (lambda x: x * x, 16)])
+def test_light_passes_over_a_long_narrow_line_take_longer_steps(monkeypatch, before, run):
+    monkeypatch.setattr(fused_rows, "idles", lambda *_: False)
+    planned = calls(monkeypatch, fused_rows, "sweeping")
+    (host,) = randoms((2, 200_000), dtype=np.float16)
+    with cubins.device("cuda-sm90"):
+        gaps = before(own(host)[0])
+        gaps = gaps - top(gaps)
+        found = (gaps - xp.min(gaps, axis=-1, keepdims=True)).numpy()
+    team = fused_rows.sweeping(*planned[0]).team
+    assert team.run * team.ways == run
+    wanted = before(host) - before(host).max(1, keepdims=True)
+    np.testing.assert_array_equal(found, wanted - wanted.min(1, keepdims=True))
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("f4", 0), ("f2", 1)])

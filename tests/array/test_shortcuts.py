@@ -8,7 +8,7 @@ import pytest
 import cubelet as cb
 from cubelet.array import _tape
 from cubelet.array._fusion import rows
-from cubelet.array._fusion.nodes import Deferred
+from cubelet.array._fusion.nodes import ReduceThenMap
 from cubelet.array._fusion.shortcuts import shortened
 from launch_counts import calls, launches
 
@@ -45,7 +45,7 @@ def taken(monkeypatch):
     """Counts the shortcuts so far, on tapes that are all planned afresh."""
     monkeypatch.setattr(_tape, "_programs", {})
     plans = calls(monkeypatch, _tape, "Program")
-    return lambda: sum(type(e[0]) is Deferred for each, _ in plans for e in shortened(each))
+    return lambda: sum(type(e[0]) is ReduceThenMap for each, _ in plans for e in shortened(each))
 
 
 @pytest.fixture
@@ -118,7 +118,8 @@ def test_special_values_give_what_the_formula_gives(device, always, factor):
     host = np.zeros((len(values) ** 2, 64), np.float32)
     host[:, [3, 40]] = list(itertools.product(values, repeat=2))
     host = np.concatenate([host, np.repeat(np.float32(values[:5])[:, None], 64, 1)])
-    host = np.concatenate([host, np.float32([[3e38, -3e38] + [0] * 62])])
+    huge = [[3e38, -3e38] + [0] * 62, [3e38] * 63 + [-3e38], [-3e38, 0] * 32]
+    host = np.concatenate([host, np.float32(huge)])
     if device._target.capabilities.reassociates:
         host = host[np.abs(host).max(axis=1) < 2]
     for function in powers, lambda xp, x: squares(xp, x, factor=factor):
@@ -148,8 +149,26 @@ def test_narrow_numbers_take_the_shortcuts_only_once_widened(device, always, fun
     assert always() == 1
 
 
+def spread_top(xp, x):
+    return xp.broadcast_to(xp.max(x, **ALONG), x.shape)
+
+
 def centred(xp, x):
     return x - xp.mean(x, **ALONG)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda xp, x: (x - (mean := xp.mean(x, **ALONG))) * (x - mean),
+        lambda xp, x: (x - xp.sum(x, **ALONG) / 40) ** 2.0,
+        lambda xp, x: xp.exp(x - spread_top(xp, x)),
+        lambda xp, x: xp.exp(x - xp.asarray(spread_top(xp, x), copy=True)),
+    ],
+)
+def test_other_spellings_take_the_shortcuts(always, terms):
+    check(lambda xp, x: xp.sum(terms(xp, x), axis=-1), random(40, 40))
+    assert always() == 1
 
 
 @pytest.mark.parametrize(
@@ -169,6 +188,8 @@ def centred(xp, x):
         lambda xp, x: centred(xp, x) * x,
         lambda xp, x: (gaps := centred(xp, x)) * (gaps[:, ::-1]),
         lambda xp, x: (x - xp.mean(x, axis=-1)) ** 2,
+        lambda xp, x: (x - xp.broadcast_to(xp.sum(x, **ALONG), x.shape) / 40) ** 2,
+        lambda xp, x: (x - (mean := xp.mean(x, **ALONG))) * (x[::-1] - mean),
         lambda xp, x: (x - 100 / xp.sum(x, **ALONG)) ** 2,
     ],
 )
@@ -192,7 +213,7 @@ def test_every_narrow_exponential_is_all_but_correctly_rounded(device, dtype):
     with np.errstate(all="ignore"):
         exact = np.exp(host.astype(np.float64))
         low, high = ((exact * (1 + k * 2.0**-17)).astype(dtype).astype("f8") for k in (-1, 1))
-    flushed = (found == 0) & (exact < 2.0**-126)
+    flushed = (found == 0) & (exact < 2.0**-126) & (device.name not in ("cpu", "check"))
     assert np.where(
         np.isnan(exact), np.isnan(found), flushed | (low <= found) & (found <= high)
     ).all()

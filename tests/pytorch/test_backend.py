@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import cubelet as cb
+from cubelet.array._fusion import programs, rows
+from cubelet.array._fusion.nodes import ReduceThenMap
 from cubelet.array._fusion.programs import Step
 from cubelet.torch import _legs
 from launch_counts import calls, launches
@@ -66,6 +68,23 @@ def test_neighbouring_operators_share_kernels():
     with launches() as seen:
         fused(x)
     assert len(seen) == 4
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x - x.amax(-1, keepdim=True)).exp().sum(-1),
+        lambda x: x.log_softmax(-1),
+        lambda x: functional.layer_norm(x, x.shape[1:]),
+    ],
+)
+@torch.no_grad()
+def test_a_long_rows_statistics_take_one_read(here, monkeypatch, function):
+    monkeypatch.setattr(rows, "idles", lambda *_: True)
+    planned, x = calls(monkeypatch, programs, "group"), torch.randn(2, 70_001)
+    assert_close(compiled(function, **here)(x), function(x))
+    assert any(type(node) is ReduceThenMap for entries, _ in planned for node, *_ in entries)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 32])

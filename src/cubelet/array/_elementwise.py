@@ -22,7 +22,7 @@ from cubelet.array._signatures import (
     choosing,
     comparing,
     floating,
-    halving,
+    floating_as_stored,
     integral,
     logical,
     numeric,
@@ -65,7 +65,7 @@ ceil = unary(floats.ceil, numeric)
 floor = unary(floats.floor, numeric)
 trunc = unary(floats.trunc, numeric)
 round = unary(floats.round, numeric, each_part)
-exp = unary(_kernels.exp, halving, by(pairs.exp), costly=True)
+exp = unary(_kernels.exp, floating_as_stored, by(pairs.exp), costly=True)
 expm1 = unary(maths.expm1, floating, by(pairs.expm1), costly=True)
 log = unary(maths.log, floating, by(pairs.log), costly=True)
 log1p = unary(maths.log1p, floating, by(pairs.log1p), costly=True)

@@ -30,7 +30,7 @@ def floating(kinds: Sequence[Kind], device: Device) -> Types:
     return [working_type(dtype)] * len(kinds), dtype
 
 
-def halving(kinds: Sequence[Kind], device: Device) -> Types:
+def floating_as_stored(kinds: Sequence[Kind], device: Device) -> Types:
     """As `floating`, for a function that must see whether its floats have 16 bits."""
     casts, dtype = floating(kinds, device)
     return [dtype] * len(kinds) if dtype.itemsize == 2 else casts, dtype

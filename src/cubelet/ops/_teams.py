@@ -174,7 +174,7 @@ class Team:
 
     @func
     def agreed(self, joined: State) -> State:
-        """The first member's. Another order may round otherwise, and part equal elements."""
+        """The first member's: each one's order rounds otherwise, and equal elements must agree."""
         if self.scope is Scope.UNIT:
             return joined
         first = positions.UNIT_POS_PLANE - self.member if self.in_a_plane > 1 else 0

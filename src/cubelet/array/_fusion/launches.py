@@ -9,7 +9,16 @@ from typing import NamedTuple, cast
 from cubelet.array._fusion import reductions, rows
 from cubelet.array._fusion.formulas import Formula, Role, Term, formula, placed
 from cubelet.array._fusion.grouping import Access, Group
-from cubelet.array._fusion.nodes import Call, Deferred, Entry, Layout, Map, Product, Reduce, Store
+from cubelet.array._fusion.nodes import (
+    Call,
+    Entry,
+    Layout,
+    Map,
+    Product,
+    Reduce,
+    ReduceThenMap,
+    Store,
+)
 from cubelet.array._fusion.placements import Placement
 from cubelet.lang.annotations import Comptime, Tensor
 from cubelet.lang.dtypes import DType
@@ -131,8 +140,8 @@ class _Fused(Work):
             operands = tuple(
                 map(term_of, reads[:1] if isinstance(node, Store) else reads, node.operands)
             )
-            if isinstance(node, Deferred):
-                return deferred(node, operands)
+            if isinstance(node, ReduceThenMap):
+                return mapped_state(node, operands)
             if isinstance(node, Reduce):
                 return Term(Role.REDUCTION, node.dtype, operands, reducer=node.reducer)
             return Term(
@@ -146,7 +155,7 @@ class _Fused(Work):
                 node.costly,
             )
 
-        def deferred(node: Deferred, operands: tuple[int, ...]) -> Term:
+        def mapped_state(node: ReduceThenMap, operands: tuple[int, ...]) -> Term:
             first = len(terms)
             for k, dtype in enumerate(node.reducer.types):
                 reducer = None if k else node.reducer

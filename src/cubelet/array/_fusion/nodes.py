@@ -101,8 +101,11 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Deferred(Reduce):
-    """It is `function` of the reducer's whole state, and of further operands of its own shape."""
+class ReduceThenMap(Reduce):
+    """It is `function` of the reducer's results, and of further operands of its own shape.
+
+    The results are the reducer's state, so they have its `types`.
+    """
 
     function: Callable[..., Dynamic]
 

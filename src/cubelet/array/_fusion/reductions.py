@@ -13,7 +13,7 @@ from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import Shape
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.call import reduce_into
-from cubelet.ops._reduction.reducers import Extreme, Item, Reducer
+from cubelet.ops._reduction.reducers import Item, Reducer
 from cubelet.ops._teams import State
 
 
@@ -25,8 +25,7 @@ class Together(Reducer):
 
     @property
     def is_ordered(self) -> bool:
-        """Whether it must take elements in their order."""
-        return any(isinstance(part, Extreme) for part in self.parts)
+        return any(part.is_ordered for part in self.parts)
 
     @property
     def commutes(self) -> bool:

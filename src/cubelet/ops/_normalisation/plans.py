@@ -89,9 +89,10 @@ def sweeping(
     run = 1 if length < 2 * run else run if packed else run_length(x, device)
     size = (kept or x.dtype).itemsize
 
-    def plan(units: int, shared_bytes: int, elements: int, step: int = _SWEPT_STEP) -> Sweeping:
+    def plan(
+        units: int, shared_bytes: int, elements: int, residents: int = 0, step: int = _SWEPT_STEP
+    ) -> Sweeping:
         ways, holds = (max(n // run, 1) for n in (step // max(size, 2), elements))
-        residents = 2 if units == _USUAL_UNITS else 0
         team = team_of(Scope.CUBE, device, run, min(ways, holds), units)
         room = (shared_bytes - _JOINING_BYTES - state_bytes * team.planes) // size // team.step
         return interned(Sweeping(team, packed, max(room, 0), holds, residents))
@@ -101,15 +102,16 @@ def sweeping(
         return length <= (each.room + 2) * each.team.step + each.holds * run * each.team.width
 
     usual = share // max(size, 4)
-    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual)
+    paired = plan(_USUAL_UNITS, device.max_shared_bytes // 2, usual, residents=2)
     if _pairs_cubes(x, size, device) and ((weighted and packed) or nearly_holds(paired)):
         return paired
-    most = min(device.max_shared_bytes, _MOST_SHARED)
+    roomy = device.max_shared_bytes >= _MOST_SHARED
+    most = _MOST_SHARED if roomy else device.max_shared_bytes
     # Runs of 16-bit numbers go two to a register, so twice as many fit.
     if size == 2 and run > 1:
         # With Vulkan's little shared memory, the longer step is slower.
-        if lean and most == _MOST_SHARED:
-            return plan(_MOST_UNITS, most, _SHARE // size, 2 * _SWEPT_STEP)
+        if lean and roomy:
+            return plan(_MOST_UNITS, most, _SHARE // size, step=2 * _SWEPT_STEP)
         if nearly_holds(full := plan(_MOST_UNITS, most, share // size)):
             return full
     return plan(_MOST_UNITS, most, usual)

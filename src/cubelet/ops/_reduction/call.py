@@ -10,7 +10,7 @@ from cubelet.ops import _staffing
 from cubelet.ops._axes import Shape, by_stride, divisors, merged
 from cubelet.ops._operands import Operand
 from cubelet.ops._reduction.kernel import Cuts, reduce_parts
-from cubelet.ops._reduction.reducers import Extreme, Reducer, staged
+from cubelet.ops._reduction.reducers import Reducer, staged
 from cubelet.ops._staffing import by_lines
 from cubelet.ops._teams import Team
 from cubelet.runtime.placement import place
@@ -36,7 +36,7 @@ def reduce_into(
     device = place([x.whole for x in (*targets, *sources)])
     views = by_lines([*sources, *targets, *beside], axes)
     kept = views[0].ndim - len(axes)
-    sources = _by_rows(views[: len(sources)], kept, ordered=isinstance(reducer, Extreme))
+    sources = _by_rows(views[: len(sources)], kept, ordered=reducer.is_ordered)
     lined = [x.permute(range(kept)).expand(0) for x in views[len(sources) :]]
     targets, beside = lined[: len(targets)], lined[len(targets) :]
     state_bytes = sum(dtype.itemsize for dtype in reducer.types)

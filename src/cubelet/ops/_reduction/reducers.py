@@ -38,6 +38,11 @@ class Reducer:
         return True
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether a result depends on where the elements are, and not only in its rounding."""
+        return False
+
+    @property
     def kind(self) -> object:
         """Reducers of one kind share a kernel object."""
         return type(self)
@@ -56,7 +61,7 @@ class Reducer:
 
     @func
     def absorb(self, state: State, items: Sequence[Item]) -> State:
-        """Takes in elements that are in order, and later than any in the state."""
+        """Takes in elements that are in order. If `is_ordered`, they follow those in the state."""
         return self.combine(state, tree([self.load(*item) for item in items], self.combine))
 
     @func
@@ -106,6 +111,10 @@ class Extreme(Reducer):
 
     largest: Comptime[bool]
     last: Comptime[bool] = False
+
+    @property
+    def is_ordered(self) -> bool:
+        return True
 
     @func
     def start(self) -> State:
@@ -188,9 +197,13 @@ class Spread(Running):
         return choose(a[0] == 0, b, (count, mean, rest - unfused(mean - a[1]), squares))
 
     @func
+    def mean_of(self, items: Sequence[Item]) -> Dynamic:
+        """It is finite if they all are."""
+        return unfused(tree([cast(v, self.types[1]) * (1 / len(items)) for (v,), _ in items], add))
+
+    @func
     def absorb(self, state: State, items: Sequence[Item]) -> State:
-        values = [cast(item[0][0], self.types[1]) for item in items]
-        mean = unfused(tree([v * (1 / len(values)) for v in values], add))
+        values, mean = [cast(item[0][0], self.types[1]) for item in items], self.mean_of(items)
         gaps = [unfused(v - mean) for v in values]
         error = tree(gaps, add) * (1 / len(values))
         squares = tree([(gap - error) * (gap - error) for gap in gaps], add)
