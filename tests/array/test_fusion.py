@@ -111,6 +111,22 @@ def test_lines_are_right_when_their_reduction_is_in_another_kernel(device, lengt
     np.testing.assert_array_equal((y - found).numpy(), wide - wanted)
 
 
+@pytest.mark.parametrize("shape", [(40, 50), (300, 7), (5, 6, 70), (3, 20_001)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: xp.argmax(xp.permute_dims(x, tuple(range(x.ndim))[::-1]) * 2),
+        lambda xp, x: xp.argmin(x[..., :5]) + 1,
+        lambda xp, x: xp.argmax(x * x[:1, ...]),
+        lambda xp, x: xp.argmin(xp.round(x[::-1, ...])),
+        lambda xp, x: xp.argmax(x[..., :5] - xp.mean(x[..., :5])),
+    ],
+)
+def test_a_fused_position_counts_in_row_major_order(device, function, shape):
+    (host,) = randoms(shape)
+    assert int(function(xp, *own(host))) == function(np, host)
+
+
 def test_a_long_line_gives_the_first_of_its_equal_maxima(device):
     host = np.zeros((4, 40_003), np.float32)
     host[:, [0, 9, 20_000, -1]] = 1
@@ -241,6 +257,10 @@ def centred(x):
 def test_a_narrow_softmax_keeps_its_exponentials(device, monkeypatch, length, before, dtype):
     kept = kept_terms(monkeypatch, lambda x: softmax(xp, before(x)), (4, length), dtype)
     assert kept[-1].costly
+
+
+def test_a_near_softmax_keeps_its_exponentials(device, monkeypatch):
+    assert kept_terms(monkeypatch, lambda x: softmax(xp, x), (4, 301), "f4")[-1].costly
 
 
 @pytest.mark.parametrize(("before", "run"), [(lambda x: x, 32), (lambda x: x * x, 16)])

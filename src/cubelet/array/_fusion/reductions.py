@@ -96,6 +96,10 @@ class _Fused(Reducer):
     numbers: tuple[Dynamic, ...]
 
     @property
+    def is_ordered(self) -> bool:
+        return self.sides.reducer.is_ordered
+
+    @property
     def kind(self) -> object:
         return self.sides
 
