@@ -12,6 +12,7 @@ import cubelet as cb
 
 xp = cb.array
 SIZES = (1, 2, 3, 4, 6, 17, 40)
+REDUCTIONS = ("sum", "sum", "max", "max", "min", "argmax", "argmin", "any", "all", "count_nonzero")
 BINARY = [
     (operator.add, operator.add),
     (operator.sub, operator.sub),
@@ -40,12 +41,17 @@ class Mirrored:
 
 
 class Program:
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, dtype, long=False):
         self.random, self.dtype = np.random.default_rng(seed), dtype
         self.shape = tuple(self.pick(SIZES) for _ in range(self.random.integers(1, 4)))
         if self.random.random() < 0.3:
             # On a GPU, such lines are windows on one vector.
             self.shape = (self.pick(SIZES[:5]), self.pick(SIZES[:5]), self.pick([67, 131]))
+        if long:
+            # Lines that teams go over several times, or share out.
+            self.shape = (self.pick([1, 2, 3, 5]), self.pick([4_096, 9_001, 20_480, 33_001]))
+        self.largest = max(2 * math.prod(self.shape), 5_000)
+        self.narrow = self.pick([np.int8, np.int16, np.float16])
         self.live, self.log = [], []
 
     def pick(self, options):
@@ -92,10 +98,50 @@ class Program:
     def reduce(self, x):
         axes = tuple(k for k in range(x.places.ndim) if self.random.random() < 0.5)
         options = {"axis": axes, "keepdims": self.random.random() < 0.7}
-        if self.random.random() < 0.5:
-            return Mirrored(xp.max(x.array, **options), np.max(x.model, **options))
-        total = xp.sum(x.array, dtype=self.dtype, **options)
-        return Mirrored(total, np.sum(x.model, dtype=self.dtype, **options))
+        name = self.pick(REDUCTIONS)
+        if name.startswith("arg"):
+            options["axis"] = self.pick([None, *axes])
+        return self.applied(lambda ns, a: getattr(ns, name)(a, **options), x)
+
+    def rearrange(self, x):
+        """Something that the library does, or that copies."""
+        shape = x.places.shape
+        if not shape or x.places.size > self.largest:
+            return None
+        axis, shift = int(self.random.integers(len(shape))), int(self.random.integers(-3, 4))
+        down, picks = self.random.random() < 0.5, self.random.integers(0, shape[axis], 3)
+        sign, whole = -1 if down else 1, self.pick([axis, None])
+
+        def order(ns, a):
+            if ns is np:
+                return np.argsort(sign * a, axis=axis, stable=True)
+            return xp.argsort(a, axis=axis, descending=down)
+
+        def best(ns, a):
+            return ns.take_along_axis(a, ns.argmin(a % 3, axis=axis, keepdims=True), axis=axis)
+
+        options = [
+            order,
+            best,
+            lambda ns, a: ns.sort(a, axis=axis),
+            lambda ns, a: ns.cumulative_sum(a, axis=axis, include_initial=down),
+            lambda ns, a: ns.diff(a, axis=axis, prepend=-a),
+            lambda ns, a: ns.take(a, ns.asarray(picks.astype(np.int32)), axis=axis),
+            lambda ns, a: ns.roll(a, shift, axis=whole),
+            lambda ns, a: ns.flip(a, axis=whole) + a,
+            lambda ns, a: ns.concat([a, a + 1], axis=whole),
+            lambda ns, a: ns.repeat(a, 2, axis=whole),
+            lambda ns, a: ns.tile(a, (2,)),
+            lambda ns, a: ns.tril(a, k=shift) if a.ndim > 1 else ns.stack([a, -a], axis=sign),
+            lambda ns, a: ns.concat([a[a > shift], ns.ones(1, dtype=a.dtype)]),
+            lambda ns, a: ns.astype(a, self.narrow) * 2,
+        ]
+        return self.applied(self.pick(options), x)
+
+    def applied(self, function, x):
+        """The function takes a namespace and an array, and gives a new one."""
+        found = xp.astype(function(xp, x.array), self.dtype, copy=False)
+        return Mirrored(found, np.asarray(function(np, x.model)).astype(self.dtype))
 
     def normalise(self, x):
         y = self.reduce(x)
@@ -106,7 +152,7 @@ class Program:
         return Mirrored(x.array - y.array, x.model - y.model)
 
     def multiply(self, x):
-        if x.places.ndim < 2:
+        if x.places.ndim < 2 or x.places.size > self.largest:
             return None
         y = self.new((x.places.shape[-1], self.pick(SIZES)))
         return Mirrored(x.array @ y.array, x.model @ y.model)
@@ -156,9 +202,10 @@ class Program:
     def run(self, steps):
         weights = {
             self.binary: 10,
-            self.reduce: 2,
+            self.reduce: 3,
             self.normalise: 3,
             self.multiply: 1,
+            self.rearrange: 3,
             self.permute: 2,
             self.index: 2,
             self.reshape: 2,

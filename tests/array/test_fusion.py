@@ -428,7 +428,7 @@ def test_a_chain_too_long_for_one_kernel_is_cut(device):
 def test_a_random_program_agrees_with_numpy(device, seed):
     # The third run repeats the launches that the second recorded.
     for _ in range(3):
-        Program(seed, [np.float32, np.int32][seed % 2]).run(25)
+        Program(seed, [np.float32, np.int32][seed % 2], long=seed % 5 == 4).run(25)
 
 
 @pytest.mark.parametrize("result", [cb.bool, cb.i8, cb.u32, cb.f16, cb.e4m3, cb.e2m1])
