@@ -32,13 +32,6 @@ def network():
     return nn.Sequential(*layers)
 
 
-@pytest.fixture
-def here(device):
-    """New tensors are where the device's kernels can take them."""
-    with torch.device("cuda" if device.name.startswith("cuda") else "cpu"):
-        yield {"device": device}
-
-
 def test_it_is_found_by_name_and_needs_no_compiler():
     program = """
 import torch

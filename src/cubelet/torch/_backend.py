@@ -15,8 +15,9 @@ from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.runtime import placement
 from cubelet.torch import _attention, _lowering
+from cubelet.torch._aliasing import Aliasing
 from cubelet.torch._homes import Home, Remote, Shared
-from cubelet.torch._interpreter import Interpreter
+from cubelet.torch._interpreter import Fallbacks, Interpreter
 
 _OPTIONS = ("device", "fallback")
 
@@ -42,16 +43,24 @@ def compile_graph(
         # A result could not otherwise tell whether it belongs on the card or on the host.
         device = placement.device("cpu")
     home: Home = Shared(device) if device._memory is None else Remote(device)
+    fallbacks = Fallbacks(bool(given.get("fallback", True)))
 
     def compile_part(part: torch.fx.GraphModule, _: object) -> Interpreter:
-        return Interpreter(part, home, falls_back=bool(given.get("fallback", True)))
+        return Interpreter(part, home, fallbacks)
 
+    def fall_back(refusal: str) -> Callable[..., Dynamic]:
+        fallbacks.admit("a whole graph", refusal)
+        return module
+
+    aliasing = Aliasing(module.graph, examples)
+    if aliasing.refusal is not None:
+        return fall_back(aliasing.refusal)
     _attention.substitute(module)
     compiler = aot_autograd(fw_compiler=compile_part, decompositions=_decompositions())
     # Any attention that is left would otherwise become one of PyTorch's own fused kernels.
     with sdpa_kernel(SDPBackend.MATH):
         compiled = compiler(module, examples)
-    return home.watching(compiled, examples)
+    return aliasing.guarded(home.watching(compiled, examples), fall_back)
 
 
 def _has_card_tensors(module: torch.fx.GraphModule) -> bool:

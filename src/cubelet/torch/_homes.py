@@ -27,6 +27,12 @@ def room_of(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in pairs) if tensor.numel() else 0
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """It is equal for tensors that share a storage."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
 def _empty(size: int, dtype: torch.dtype, place: str) -> torch.Tensor:
     tensor = torch.empty(size, dtype=dtype, device=place)
     if place == "cpu":

@@ -22,15 +22,33 @@ _MOST_STRETCHES = 256
 _aten = torch.ops.aten
 
 
+class Fallbacks:
+    """Warns once of each thing that is left to PyTorch, or refuses it."""
+
+    def __init__(self, allowed: bool) -> None:
+        self._allowed = allowed
+        self._warned: set[str] = set()
+
+    def admit(self, name: str, refusal: str) -> None:
+        if not self._allowed:
+            raise LaunchError(
+                f"the cubelet back end cannot run {name}: {refusal}",
+                "leave out options={'fallback': False} to let PyTorch run it",
+            )
+        if name not in self._warned:
+            warnings.warn(f"cubelet falls back to PyTorch for {name}: {refusal}", stacklevel=3)
+            self._warned.add(name)
+
+
 class Interpreter:
     """It takes a list of arguments and empties it, so that each is freed after its last use."""
 
-    def __init__(self, module: torch.fx.GraphModule, home: Home, *, falls_back: bool) -> None:
+    def __init__(self, module: torch.fx.GraphModule, home: Home, fallbacks: Fallbacks) -> None:
         # On the instance, since PyTorch's wrappers copy only its own attributes.
         self._boxed_call = True
         _move_numbers(module.graph)
         nodes = list(module.graph.nodes)
-        self._home, self._falls_back = home, falls_back
+        self._home, self._fallbacks = home, fallbacks
         self._parameters = [node for node in nodes if node.op == "placeholder"]
         self._constants = {
             node: operator.attrgetter(node.target)(module)
@@ -41,7 +59,6 @@ class Interpreter:
         self._positions = {node: k for k, node in enumerate(self._nodes)}
         self._results = nodes[-1].args[0]
         self._stretches: dict[Hashable, Stretch] = {}
-        self._warned: set[str] = set()
 
     def __call__(self, arguments: list[Dynamic]) -> Dynamic:
         values: Values = dict(zip(self._parameters, arguments, strict=True)) | self._constants
@@ -79,14 +96,8 @@ class Interpreter:
     def _leave_to_pytorch(self, node: Node, refusal: str, values: Values) -> None:
         assert callable(node.target)
         name = str(node.args[1] if node.target is with_effects else node.target)
-        if name not in self._warned and not _is_pytorchs_own(node):
-            if not self._falls_back:
-                raise LaunchError(
-                    f"the cubelet back end cannot run {name}: {refusal}",
-                    "leave out options={'fallback': False} to let PyTorch run it",
-                )
-            warnings.warn(f"cubelet falls back to PyTorch for {name}: {refusal}", stacklevel=2)
-            self._warned.add(name)
+        if not _is_pytorchs_own(node):
+            self._fallbacks.admit(name, refusal)
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = found = node.target(*arguments, **keywords)
         for user in node.users:

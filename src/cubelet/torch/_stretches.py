@@ -28,7 +28,7 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._axes import stretch
-from cubelet.torch._homes import Home, room_of
+from cubelet.torch._homes import Home, room_of, storage_of
 from cubelet.torch._legs import Runner
 from cubelet.torch._lowering import LOWERINGS
 from cubelet.torch._lowering.registry import Unsupported
@@ -105,11 +105,6 @@ def lower(nodes: Sequence[Node], start: int, values: Values, sizes: Sizes, home:
         return tracer.finish(set(nodes[:stop]), stop, refusal)
 
 
-def _storage(traced: torch.Tensor) -> int:
-    identity: int = traced.untyped_storage()._cdata
-    return identity
-
-
 def _is_pure(target: object) -> bool:
     """Whether a node of plain numbers can be evaluated once. PyTorch's checks of sizes can."""
     if isinstance(target, torch._ops.OperatorBase):
@@ -170,7 +165,7 @@ class _Tracer:
         if found.device is not self.device(traced):
             raise Unsupported("it moves a tensor between devices")
         found = converted(found, self.dtype(traced))
-        self.bases.setdefault(_storage(traced), (traced, found))
+        self.bases.setdefault(storage_of(traced), (traced, found))
         return found
 
     def dtype(self, tensor: torch.Tensor) -> DType:
@@ -202,7 +197,7 @@ class _Tracer:
         self.inputs.append((cell.slot, node))
         self.claimed.add(cell)
         if isinstance(traced := node.meta.get("val"), torch.Tensor):
-            self.bases[_storage(traced)] = None
+            self.bases[storage_of(traced)] = None
         layout = Layout(tuple(value.shape), value.stride(), 0)
         return wrap(form(device, dtype, layout, room, False), cell)
 
@@ -227,7 +222,7 @@ class _Tracer:
 
     def in_storage(self, traced: torch.Tensor) -> Array | None:
         """A tensor as it was traced, on its settled base if it can have one."""
-        if (found := self.bases.get(key := _storage(traced))) is None:
+        if (found := self.bases.get(key := storage_of(traced))) is None:
             return None
         first, base = found
         if key not in self.settled:
@@ -249,7 +244,7 @@ class _Tracer:
             if not isinstance(value, Array):
                 return value
             if (found := self.in_storage(traced)) is None:
-                of_input = self.bases.get(_storage(traced)) is None
+                of_input = self.bases.get(storage_of(traced)) is None
                 plain = value._cell.tape is self.trace and min(value.strides, default=0) >= 0
                 found = value if of_input and plain else copied(value, self.form(traced))
             slots.add(found._cell.slot)
@@ -318,7 +313,7 @@ class _Traced:
 
     def restrided(self, x: Array) -> Array:
         tracer, known = self.tracer, self.argument(0)
-        if tracer.bases.get(_storage(self.value)) is not None:
+        if tracer.bases.get(storage_of(self.value)) is not None:
             found = tracer.in_storage(self.value)
         else:
             is_view = any(x._cell.slot == slot for slot, _ in tracer.inputs)
