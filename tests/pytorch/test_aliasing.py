@@ -1,8 +1,13 @@
 """Writes and views of tensors that are only part of their storage, or that overlap."""
 
+import operator
+import re
+
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cubelet as cb
 from torch_programs import Program
@@ -44,11 +49,21 @@ def all_written(v, n):
     return v[n:], v.chunk(2, 1)[1]
 
 
+def written_in_a_list(v, n):
+    torch._foreach_neg_([v])
+    return [v[n:]]
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("function", [row_written, all_written])
 def test_a_returned_view_of_a_written_input_is_the_true_one(here, function, dynamic, trains):
     check(function, {"fallback": False, **here}, with_numbers(CUTS), dynamic, trains)
+
+
+@pytest.mark.filterwarnings("ignore:cubelet falls back to PyTorch for aten")
+def test_so_is_one_of_an_input_written_in_a_list(here):
+    check(written_in_a_list, here, with_numbers(CUTS))
 
 
 def both_written(x, y, n):
@@ -62,61 +77,88 @@ def test_a_view_follows_its_own_input_where_two_share_a_storage(here):
     check(both_written, {"fallback": False, **here}, calls)
 
 
-def restrided_after_a_write(v, n):
-    v.neg_()
-    return [v.as_strided((2, 2), (v.stride(0), 1)) * n]
+def restrided(write):
+    def function(v):
+        w = v.t() * 2
+        write(w)
+        return [(w + 1).as_strided(w.shape, w.stride()) * 2]
+
+    return function
 
 
-def restrided_far_from_a_write(v, n):
-    w = (v.t() * n).masked_fill_(v.t() > 9, 1) + 1
-    return [w.as_strided(w.shape, w.stride()) * 2]
+def unfolded(write):
+    def function(v):
+        w = v * 2
+        write(w.unfold(0, 3, 3)[..., 1:])
+        return [w]
+
+    return function
 
 
-def written_through_strides(v, n):
-    v[0].neg_()
-    v.as_strided((2, 2), (v.stride(0), 1)).add_(n)
-    return [v * 1]
+def with_gaps(v):
+    return torch.empty_strided((4, 3), (8, 2)).copy_(v[:4, :3])
 
 
-def restrided_at_an_offset(v, n):
-    return [v.as_strided((2,), (1,), 9) * 2]
+def assign(w):
+    w[0] = 1
 
 
-def written_through_windows(v, n):
-    w = v * n
-    w.unfold(0, 3, 3)[..., 1:] += 1
-    return [w]
+WRITES = [
+    lambda w: w.masked_fill_(w > 20, 1),
+    assign,
+    lambda w: operator.iadd(w, 1),
+    lambda w: functional.hardtanh(w, 0.0, 9.0, True),
+    lambda w: functional.relu(w, inplace=True),
+    lambda w: torch._foreach_neg_([w]),
+    lambda w: torch.ops.aten.fill_.Scalar(w, 3),
+]
+UNTRACEABLE = [
+    *((restrided(write), "computed from one") for write in WRITES),
+    *((unfolded(write), "from 'unfold'") for write in WRITES),
+    (torch.vmap(unfolded(WRITES[2])), "from 'unfold'"),
+    (lambda v: checkpoint(unfolded(WRITES[2]), v, use_reentrant=False), "from 'unfold'"),
+    (lambda v: [v.neg_().as_strided((2, 2), (v.stride(0), 1)) * 2], "is written"),
+    (lambda v: [v.as_strided((2, 2), (v.stride(0), 1)).add_(1) * 2], "is written"),
+    (lambda v: [v.as_strided((2,), (1,), 9) * 2], "starts elsewhere"),
+    (lambda v: [torch.as_strided_copy(v, (2,), (1,), storage_offset=9)], "starts elsewhere"),
+    (
+        lambda v: [checkpoint(lambda u: u.as_strided((2,), (1,), 9) * 2, v, use_reentrant=False)],
+        "nested",
+    ),
+    (lambda v: [with_gaps(v)], "with gaps"),
+    (lambda v: [with_gaps(v)[1:]], "with gaps"),
+    (lambda v: [v.select_scatter(v[0], 0, 1).as_strided((2,), (3,)) * 2], "only part of"),
+]
 
 
-def made_with_gaps(v, n):
-    w = torch.empty_strided((4, 3), (8, 2)).copy_(v[:4, :3])
-    return w[n:], w.as_strided((2,), (8,)) * 2
+def check_that_it_falls_back(function, reason, options, calls, dynamic=False):
+    with pytest.warns(UserWarning) as caught:
+        check(function, options, calls, dynamic)
+    assert any(re.search(f"a whole graph: .*{reason}", str(each.message)) for each in caught)
 
 
-def viewed_as_another_type(v, n):
-    return [v[n:].view(torch.int16)]
+@pytest.mark.parametrize(("function", "reason"), UNTRACEABLE)
+def test_what_tracing_would_get_wrong_falls_back(function, reason):
+    check_that_it_falls_back(function, reason, {}, [lambda s, cut=cut: [cut(s)] for cut in CUTS])
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (restrided_after_a_write, "is written"),
-        (written_through_strides, "is written"),
-        (restrided_far_from_a_write, "computed from one"),
-        (restrided_at_an_offset, "starts elsewhere"),
-        (written_through_windows, "writes through a view"),
-        (made_with_gaps, "a new tensor"),
-        (viewed_as_another_type, "another type"),
-    ],
-)
-def test_what_tracing_would_get_wrong_falls_back(here, function, reason):
-    dynamic = function is viewed_as_another_type
-    calls = [lambda s, cut=cut: (cut(s), 2) for cut in CUTS]
-    with pytest.warns(UserWarning, match=f"a whole graph: .*{reason}"):
-        check(function, here, calls, dynamic)
-    torch.compiler.reset()
-    with pytest.raises(Exception, match=f"cannot run a whole graph: .*{reason}"):
-        check(function, {"fallback": False, **here}, calls, dynamic)
+def test_a_view_as_a_narrower_type_falls_back_when_sizes_vary():
+    def function(v, n):
+        return [v[n:].view(torch.int16)]
+
+    check_that_it_falls_back(function, "another type", {}, with_numbers(CUTS), True)
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_view_at_a_place_that_the_data_gives_falls_back():
+    def function(v, place):
+        n = place.item()
+        torch._check(n >= 0)
+        torch._check(n < v.shape[0])
+        v[-1].mul_(3)
+        return [v.narrow(0, n, 1)]
+
+    check_that_it_falls_back(function, "the data gives", {}, [lambda s: (s[2:6], torch.tensor(1))])
 
 
 def read_after_a_write(x, y):
@@ -124,11 +166,33 @@ def read_after_a_write(x, y):
     return [y * 2]
 
 
+def read_after_statistics(x, y):
+    found = functional.batch_norm(torch.ones(2, 4), x[0], x[1], training=True, momentum=1.0)
+    return y * 2, found
+
+
 @pytest.mark.parametrize("first", range(3))
-def test_written_inputs_may_overlap_otherwise_than_when_traced(here, first):
-    calls = [lambda s: (s[:4], s[4:8]), lambda s: (s[:4], s[2:6]), lambda s: (s[3:7], s[:4])]
-    with pytest.warns(UserWarning, match="does not overlap the others as it did"):
-        check(read_after_a_write, here, calls[first:] + calls[:first], False)
+@pytest.mark.parametrize("function", [read_after_a_write, read_after_statistics])
+def test_a_written_input_may_overlap_another(here, function, first):
+    calls = [lambda s: (s[:4], s[4:8]), lambda s: (s[2:6], s[:4]), lambda s: (s[3:7], s[3:7][:])]
+    check_that_it_falls_back(function, "overlap another", here, calls[first:] + calls[:first])
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda s: (s[:5, :2], s[1:6, :2]), "overlap another"),
+        (lambda s: s.view(2, 5, 4).chunk(2, -1), "overlap another"),
+        (lambda s: (s[:4], torch.from_dlpack(s[2:6])), "overlap another"),
+        (lambda s: (s.view(-1)[:5].unfold(0, 3, 1), s[5:]), "overlaps itself"),
+    ],
+)
+def test_overlaps_that_pytorch_misjudges(call, reason):
+    def function(x, y):
+        x[1].add_(1)
+        return x * 2, y * 2, y[:1]
+
+    check_that_it_falls_back(function, reason, {}, [call])
 
 
 def test_a_forbidden_fallback_writes_nothing():
@@ -142,16 +206,16 @@ def test_a_forbidden_fallback_writes_nothing():
 
 def harmless(v, n):
     w = (v - 20).relu_()
-    windows = w.unfold(0, 2, 2).sum(-1) + (v * 3).as_strided((2, 3), (1, 4)).sum()
-    return windows, w[n:].detach(), w[:n], v.as_strided((2,), (3,)) * 2
+    windows = w.unfold(0, 2, 2).float().sum(-1) + (w @ w.t()).as_strided((2, 3), (1, 4)).sum()
+    return windows, w[n:].detach(), w[:n], v.float().as_strided((2,), (3,)) * 2
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_ordinary_windows_and_views_do_not_fall_back(here, mode):
+    apart = [lambda s: (s[:2], s[2:4], s[4:6]), lambda s: (s[8:], s[:2], s[1:3])]
     with mode():
         check(harmless, {"fallback": False, **here}, with_numbers(CUTS))
-        apart = [lambda s: (s[:4], s[4:8]), lambda s: (s[5:9], s[:4]), lambda s: (s[:4], s[:4] * 1)]
-        check(read_after_a_write, {"fallback": False, **here}, apart)
+        check(lambda x, y, z: [x.add_(1), y + z], {"fallback": False, **here}, apart)
 
 
 @pytest.mark.filterwarnings("ignore:cubelet falls back to PyTorch for a whole graph")

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cubelet as cb
 from cubelet.array._fusion import programs, rows
@@ -146,6 +147,26 @@ def test_a_missing_operator_falls_back_with_one_warning_that_names_it(here):
         assert_close(fused(x), function(x))
     with warnings.catch_warnings(action="error"):
         assert_close(fused(x + 1), function(x + 1))
+
+
+def test_a_checkpoint_repeats_its_dropout(here):
+    weight = torch.randn(6, 6)
+
+    def function(x):
+        return checkpoint(lambda h: functional.dropout(h @ weight) @ weight, x, use_reentrant=False)
+
+    def outcome(run):
+        torch.manual_seed(3)
+        y = run(x := torch.ones(4, 6, requires_grad=True))
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    assert_close(outcome(compiled(function, **here)), outcome(function), rtol=1e-4, atol=1e-3)
+
+
+def test_attention_takes_a_transform(here):
+    pull = torch.func.grad(lambda q: functional.scaled_dot_product_attention(q, q, q).sum())
+    x = torch.randn(2, 2, 4, 8)
+    assert_close(compiled(pull, **here)(x), pull(x), rtol=1e-4, atol=1e-4)
 
 
 def test_a_fallback_can_be_forbidden():

@@ -99,6 +99,8 @@ def _routed(
         and not dropout_p
         and isinstance(scale, int | float | None)
         and tensors[0].dtype in _TYPES
+        # The operator has no rules for the transforms of `torch.func`.
+        and not torch._C._are_functorch_transforms_active()
         and all(3 <= x.ndim == query.ndim <= 5 and x.numel() for x in tensors)
         and query.shape[:alike] == key.shape[:alike]
         and key.shape[:-2] == value.shape[:-2]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
@@ -15,7 +16,9 @@ from cubelet.errors import LaunchError
 from cubelet.lang.trace import Dynamic
 from cubelet.runtime import placement
 from cubelet.torch import _attention, _lowering
-from cubelet.torch._aliasing import Aliasing
+from cubelet.torch._aliasing import graphs
+from cubelet.torch._aliasing.calls import OVERLAPS, Guard
+from cubelet.torch._aliasing.views import Views
 from cubelet.torch._homes import Home, Remote, Shared
 from cubelet.torch._interpreter import Fallbacks, Interpreter
 
@@ -44,23 +47,47 @@ def compile_graph(
         device = placement.device("cpu")
     home: Home = Shared(device) if device._memory is None else Remote(device)
     fallbacks = Fallbacks(bool(given.get("fallback", True)))
+    writes: list[bool] = []
 
-    def compile_part(part: torch.fx.GraphModule, _: object) -> Interpreter:
+    def compile_forward(part: torch.fx.GraphModule, _: object) -> Interpreter:
+        described = TracingContext.get().fw_metadata
+        assert described is not None
+        writes.extend(each.mutates_data for each in described.input_info)
         return Interpreter(part, home, fallbacks)
 
     def fall_back(refusal: str) -> Callable[..., Dynamic]:
         fallbacks.admit("a whole graph", refusal)
         return module
 
-    aliasing = Aliasing(module.graph, examples)
-    if aliasing.refusal is not None:
-        return fall_back(aliasing.refusal)
+    if (refusal := graphs.refusal(module)) is not None:
+        return fall_back(refusal)
     _attention.substitute(module)
-    compiler = aot_autograd(fw_compiler=compile_part, decompositions=_decompositions())
+    compiler = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=lambda part, _: Interpreter(part, home, fallbacks),
+        decompositions=_decompositions(),
+    )
     # Any attention that is left would otherwise become one of PyTorch's own fused kernels.
     with sdpa_kernel(SDPBackend.MATH):
-        compiled = compiler(module, examples)
-    return aliasing.guarded(home.watching(compiled, examples), fall_back)
+        compiled = home.watching(compiler(module, examples), examples)
+    # The module's own tensors come first. Inputs that PyTorch finds may overlap have become one.
+    own = sum(
+        len(list(each(remove_duplicate=False)))
+        for each in (module.named_parameters, module.named_buffers)
+    )
+    if any(writes) and len(writes) != own + len(examples):
+        return fall_back(OVERLAPS)
+    written = {k for k, flag in enumerate(writes[own:]) if flag}
+    guard, views = Guard(module.graph, examples, written), Views(module.graph, written)
+    if views.refusal is not None:
+        return fall_back(views.refusal)
+
+    def guarded(*arguments: Dynamic) -> Dynamic:
+        if (refusal := guard.refusal(arguments)) is not None:
+            return fall_back(refusal)(*arguments)
+        return views.mended(compiled(*arguments), arguments)
+
+    return guarded if guard.is_needed or written else compiled
 
 
 def _has_card_tensors(module: torch.fx.GraphModule) -> bool:

@@ -149,7 +149,7 @@ class Remote(Home):
         if resident is None or (buffer := resident.copies.get(key)) is None:
             buffer = vector(self.host, dtypes.as_dtype(tensor.dtype), key[-1])
             assert self.host._memory is not None
-            address = _constant_address(tensor)
+            address = constant_address(tensor)
             self.host._memory.upload(buffer._allocation, 0, address, buffer.nbytes)
             if resident is not None:
                 resident.copies[key] = buffer
@@ -164,7 +164,7 @@ class Remote(Home):
         return tensor
 
 
-def _constant_address(tensor: torch.Tensor) -> int:
+def constant_address(tensor: torch.Tensor) -> int:
     """`data_ptr` would count as a write."""
     start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
     return start + int(tensor.storage_offset()) * tensor.element_size()

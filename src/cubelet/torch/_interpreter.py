@@ -19,6 +19,8 @@ from cubelet.torch._sizes import Sizes
 from cubelet.torch._stretches import Stretch, Values, lower
 
 _MOST_STRETCHES = 256
+# What wraps a random operator that a checkpoint runs again.
+_REPEATED_DRAWS = "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"
 _aten = torch.ops.aten
 
 
@@ -99,19 +101,26 @@ class Interpreter:
         if not _is_pytorchs_own(node):
             self._fallbacks.admit(name, refusal)
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = found = node.target(*arguments, **keywords)
-        for user in node.users:
-            if user.target is operator.getitem:
-                values[user] = found[user.args[1]]
+        _unpack(node, node.target(*arguments, **keywords), values)
         for source in (*node.all_input_nodes, node):
             later = (self._positions.get(user, len(self._nodes)) for user in source.users)
             if max(later, default=0) <= self._positions[node]:
                 del values[source]
 
 
+def _unpack(node: Node, found: Dynamic, values: Values) -> None:
+    """A stretch adopts only tensors that have nodes of their own, and tuples may nest."""
+    values[node] = found
+    for user in node.users:
+        if user.target is operator.getitem:
+            _unpack(user, found[user.args[1]], values)
+
+
 def _is_pytorchs_own(node: Node) -> bool:
     """Random numbers, so that a seed gives eager's; copies between devices; reading a number."""
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        return True
+    if getattr(node.target, "__name__", None) in _REPEATED_DRAWS:
         return True
     if node.target in (_aten._to_copy.default, _aten.copy.default):
         tensors = (each.meta["val"] for each in (node, *node.all_input_nodes))

@@ -187,13 +187,13 @@ def _strided_scatter(
     form, first, last = out.form, offset or 0, stretch(tuple(shape), tuple(strides))[1]
     require(out.fills_storage(), "its operand is only part of a storage")
     require(0 <= first < x.size - last or not source.size, "it reaches memory outside its operand")
-    require(_is_one_to_one(shape, strides), "it writes an element twice")
+    require(is_one_to_one(shape, strides), "it writes an element twice")
     return _overwritten(
         x, source, lambda x: x._view(tuple(shape), tuple(strides), first), form.order
     )
 
 
-def _is_one_to_one(shape: Shape, strides: Shape) -> bool:
+def is_one_to_one(shape: Shape, strides: Shape) -> bool:
     """Each axis steps past all that the narrower ones reach."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
