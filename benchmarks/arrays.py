@@ -34,10 +34,10 @@ _ROW_SHAPES = {
         (64, 2_000_003),
     ),
 }
-# These have no target: short rows, and a small call.
+# These have no target: short rows, and small calls.
 _OTHER_ROW_SHAPES = {
     "cpu": ((100_003, 24), (256, 768)),
-    "cuda": ((5_000_009, 24),),
+    "cuda": ((5_000_009, 24), (8, 128_256)),
 }
 _ELSEWHERE = "written out, at other shapes"
 # The type in memory, and that of each operation's result.
