@@ -191,12 +191,13 @@ def test_an_index_out_of_range_is_an_error(here):
     assert fused(torch.tensor([2]), torch.ones(3, 2)).tolist() == [[1, 1]]
 
 
-def test_a_seed_gives_eagers_random_numbers():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_seed_gives_eagers_random_numbers(here, dtype):
     def function(x):
-        return x * torch.rand_like(x) + torch.randn(8)
+        return torch.rand_like(x), torch.bernoulli(x / 2), functional.dropout(x), torch.randn(8)
 
-    x, results = torch.ones(8), []
-    for each in compiled(function), function:
+    x, results = torch.ones(40, dtype=dtype), []
+    for each in compiled(function, **here), function:
         torch.manual_seed(5)
         results.append(each(x))
     assert_close(*results)

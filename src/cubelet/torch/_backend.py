@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._guards import TracingContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
@@ -68,7 +69,8 @@ def compile_graph(
         decompositions=_decompositions(),
     )
     # Any attention that is left would otherwise become one of PyTorch's own fused kernels.
-    with sdpa_kernel(SDPBackend.MATH):
+    # On a card, a checkpoint would draw from a generator of its own.
+    with sdpa_kernel(SDPBackend.MATH), config.patch(graphsafe_rng_functionalization=False):
         compiled = home.watching(compiler(module, examples), examples)
     # The module's own tensors come first. Inputs that PyTorch finds may overlap have become one.
     own = sum(
@@ -99,4 +101,6 @@ def _has_card_tensors(module: torch.fx.GraphModule) -> bool:
 def _decompositions() -> dict[Dynamic, Callable[..., Dynamic]]:
     """PyTorch's core ones and some more, except of the operators that are lowered whole."""
     table = dict(core_aten_decompositions()) | _lowering.further_decompositions()
+    # Its rule draws other numbers than eager's.
+    table.pop(torch.ops.aten.bernoulli.default, None)
     return {op: rule for op, rule in table.items() if op not in _lowering.LOWERINGS}

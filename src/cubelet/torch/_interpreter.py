@@ -20,7 +20,7 @@ from cubelet.torch._stretches import Stretch, Values, lower
 
 _MOST_STRETCHES = 256
 # What wraps a random operator that a checkpoint runs again.
-_REPEATED_DRAWS = "run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"
+_REPEATED_DRAWS = "run_and_save_rng_state", "run_with_rng_state"
 _aten = torch.ops.aten
 
 
@@ -116,11 +116,15 @@ def _unpack(node: Node, found: Dynamic, values: Values) -> None:
             _unpack(user, found[user.args[1]], values)
 
 
+def _draws(target: object) -> bool:
+    """Whether an operator takes random numbers."""
+    seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    return seeded or getattr(target, "__name__", None) in _REPEATED_DRAWS
+
+
 def _is_pytorchs_own(node: Node) -> bool:
     """Random numbers, so that a seed gives eager's; copies between devices; reading a number."""
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-        return True
-    if getattr(node.target, "__name__", None) in _REPEATED_DRAWS:
+    if _draws(node.target):
         return True
     if node.target in (_aten._to_copy.default, _aten.copy.default):
         tensors = (each.meta["val"] for each in (node, *node.all_input_nodes))
