@@ -194,7 +194,12 @@ def test_an_index_out_of_range_is_an_error(here):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_a_seed_gives_eagers_random_numbers(here, dtype):
     def function(x):
-        return torch.rand_like(x), torch.bernoulli(x / 2), functional.dropout(x), torch.randn(8)
+        return (
+            torch.rand_like(x),
+            torch.bernoulli(x / 2),
+            functional.dropout(x),
+            torch.randn(8, device=x.device),
+        )
 
     x, results = torch.ones(40, dtype=dtype), []
     for each in compiled(function, **here), function:
