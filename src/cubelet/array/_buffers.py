@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from cubelet import host
+from cubelet.array._fusion.nodes import Input
 from cubelet.devices import spare
 from cubelet.devices.device import Allocation, Device
 from cubelet.devices.tensor import Borrowed, DeviceTensor
@@ -37,7 +38,8 @@ _NOBODY_ELSE = _holders(Borrowed(object(), 0))
 class Buffer(DeviceTensor):
     """A plain tensor. An array's own has one axis, and starts at its lowest address.
 
-    `watched` has the object that every other library with a view of the memory must hold.
+    `watched` has the object that every other library with a view of the memory must hold. `node` is
+    what stands for it on a tape, once it has been on one.
     """
 
     __slots__ = (
@@ -46,6 +48,7 @@ class Buffer(DeviceTensor):
         "_writable",
         "device",
         "dtype",
+        "node",
         "pinned",
         "shape",
         "strides",
@@ -73,6 +76,7 @@ class Buffer(DeviceTensor):
         self.device, self.dtype, self.shape, self.strides = device, dtype, shape, strides
         self._allocation, self._address, self._writable = allocation, address, writable
         self.pinned = False
+        self.node: Input | None = None
         self.watched: Borrowed | None = None
 
     @classmethod

@@ -1,23 +1,20 @@
-"""The quick way into the functions, since a small operation is all host time.
+"""The quick way into the element-wise functions, since a small operation is all host time.
 
 Only what has been done before, on real arrays and plain numbers, takes it.
 """
 
 from __future__ import annotations
 
-import functools
 import numbers
-import operator
 from collections.abc import Callable
-from typing import ParamSpec, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from cubelet.array._array import Array, wrap
-from cubelet.array._forms import Form
-from cubelet.array._fusion.nodes import Map, Node
-from cubelet.array._operations import MOST_RULES, Operation, Signature
-from cubelet.array._tape import node_of, record
+from cubelet.array._fusion.nodes import Map
+from cubelet.array._operations import Operation, Signature
+from cubelet.array._tape import record
 from cubelet.errors import Error, hide_frames
 from cubelet.lang.trace import Dynamic
 
@@ -26,9 +23,6 @@ Kernel: TypeAlias = Callable[..., Dynamic]
 Otherwise: TypeAlias = Callable[..., Array]
 Binary: TypeAlias = Callable[[Dynamic, Dynamic], Array]
 
-P = ParamSpec("P")
-
-_form_of = operator.attrgetter("_form")
 # A list is then an error. Were it declined, `==` would fall back on identity.
 _OPERANDS = Array, numbers.Number, np.ndarray, np.generic, list, tuple
 # For each binary function: its operator, and the one with the operands exchanged.
@@ -101,34 +95,3 @@ def _binary(operation: Operation, otherwise: Otherwise, declines: bool) -> Binar
 def are_operands(x1: object, x2: object) -> bool:
     """Anything else gets its own turn at an operator."""
     return isinstance(x1, _OPERANDS) and isinstance(x2, _OPERANDS)
-
-
-def remembered(function: Callable[P, Array]) -> Callable[P, Array]:
-    """As `public`, for a function of arrays and keywords that is often one node on those arrays.
-
-    That node then serves the next call with the same forms and keywords.
-    """
-    known: dict[object, tuple[Node, Form]] = {}
-
-    @functools.wraps(function)
-    def apply(*arrays: Dynamic, **options: Dynamic) -> Array:
-        try:
-            cells = [x._cell for x in arrays]
-            key = *map(_form_of, arrays), *options.items(), *map(type, options.values())
-            rule = known.get(key)
-        except (AttributeError, TypeError):
-            cells = None
-        try:
-            if cells is not None and rule is not None:
-                return wrap(rule[1], record(rule[0], cells))
-            found = function(*arrays, **options)
-        except Error as error:
-            hide_frames(error)
-            raise
-        if cells and type(found) is Array and (node := node_of(found._cell, cells)):
-            if len(known) >= MOST_RULES:
-                known.clear()
-            known[key] = node, found._form
-        return found
-
-    return apply

@@ -11,13 +11,14 @@ from cubelet.array import _complex, _kernels
 from cubelet.array import _complex_kernels as pairs
 from cubelet.array._array import Array
 from cubelet.array._complex import by, each_part, is_complex, real_by, split
-from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, remembered, unary
+from cubelet.array._dispatch import Binary, Kernel, Otherwise, binary, unary
 from cubelet.array._errors import KindError, RangeError, public
 from cubelet.array._forms import fresh
 from cubelet.array._fusion.nodes import Square
 from cubelet.array._operations import Operation, converted, copied, operands_of, require_array
 from cubelet.array._pairs import parts
 from cubelet.array._promotion import promoted
+from cubelet.array._remembering import remembered
 from cubelet.array._signatures import (
     choosing,
     comparing,

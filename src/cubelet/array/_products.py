@@ -8,13 +8,13 @@ import numpy as np
 
 from cubelet.array._array import Array, common_device
 from cubelet.array._conversion import asarray
-from cubelet.array._dispatch import remembered
 from cubelet.array._elementwise import add, conj, multiply, subtract
 from cubelet.array._errors import ShapeError, public
 from cubelet.array._forms import fresh, picked
 from cubelet.array._operations import any_array, broadcast, converted, copied, multiplied
 from cubelet.array._pairs import Complex, paired, parts
 from cubelet.array._promotion import promoted
+from cubelet.array._remembering import remembered
 from cubelet.array._statistics import sum
 from cubelet.array._types import cast, part_of, result_type
 from cubelet.array._views import axes_of, axis_of, broadcast_to, moveaxis, reshape, shape_of

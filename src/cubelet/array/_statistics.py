@@ -10,14 +10,14 @@ from collections.abc import Callable
 from cubelet import ops
 from cubelet.array import _complex_kernels
 from cubelet.array._array import Array
-from cubelet.array._dispatch import remembered
 from cubelet.array._elementwise import divide, sqrt, square, subtract
-from cubelet.array._errors import KindError, ShapeError, public
+from cubelet.array._errors import KindError, ShapeError
 from cubelet.array._forms import fresh
 from cubelet.array._library import later
 from cubelet.array._operations import any_array, converted, copied, reduced, require_array
 from cubelet.array._pairs import Complex, find_complex, from_parts, paired, parts, partwise
 from cubelet.array._promotion import as_float, default_integer, promoted
+from cubelet.array._remembering import remembered
 from cubelet.array._types import cast, element, part_of
 from cubelet.array._views import axes_of, reshape
 from cubelet.devices.device import Device
@@ -131,7 +131,7 @@ def _truths(x: Array) -> Array:
     return cast(any_array(x), dtypes.bool_)
 
 
-@public
+@remembered
 def count_nonzero(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return sum(_truths(x), axis=axis, keepdims=keepdims)
@@ -200,14 +200,14 @@ def _variance(x: Array, axis: Axes, dtype: DType, correction: float, keepdims: b
     return divide(total, count if count > 0 else math.nan)
 
 
-@public
+@remembered
 @partwise
 def mean(x: Array, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """NaN for no elements."""
     return _in_floats(x, lambda dtype: _mean(x, axis, dtype, keepdims))
 
 
-@public
+@remembered
 def var(
     x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
@@ -215,7 +215,7 @@ def var(
     return _in_floats(x, lambda dtype: _variance(x, axis, dtype, correction, keepdims))
 
 
-@public
+@remembered
 def std(
     x: Array, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:

@@ -15,7 +15,6 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 from cubelet import host
 from cubelet.array._buffers import Buffer, holding, vector
@@ -111,8 +110,9 @@ class Tape:
         return self.add_input(buffer, cell) if slot is None else slot
 
     def add_input(self, buffer: Buffer, cell: Cell) -> int:
-        form = buffer.device, buffer.dtype, buffer.shape, (), buffer._address % VECTOR_BYTES
-        node = shared(Input, *form)
+        if (node := buffer.node) is None:
+            form = buffer.device, buffer.dtype, buffer.shape, (), buffer._address % VECTOR_BYTES
+            node = buffer.node = shared(Input, *form)
         link = weakref.ref(cell)
         slot = self.inputs[buffer] = len(self.entries)
         self.entries += ((node,),)
@@ -285,7 +285,8 @@ def _next_tape(node: Node | None) -> Tape:
         first = next((entry[0] for entry in tape.entries if type(entry[0]) is not Input), None)
         if len(tape.entries) < tape.limit or node is not first:
             return tape
-    tape.run()
+    if tape in _waiting:
+        tape.run()
     tape = _current.tape = Tape()
     _waiting[tape] = None
     return tape
@@ -339,16 +340,16 @@ def call(node: Call, operands: Sequence[Cell], results: Sequence[Node]) -> list[
     return cells
 
 
-def node_of(cell: Cell, operands: Sequence[Cell]) -> Node | None:
-    """The node of a pending value, if it is made from just these cells."""
+def history(
+    cell: Cell, operands: Sequence[Cell]
+) -> tuple[list[Entry], list[float], list[int | None]] | None:
+    """For a pending value: the entries up to its own, their numbers, and the operands' slots."""
     with _lock:
         if (tape := cell.tape) is None:
             return None
-        node, *slots = tape.entries[cell.slot]
-        given = [
-            x.slot if x.tape is tape else x.buffer and tape.inputs.get(x.buffer) for x in operands
-        ]
-    return cast(Node, node) if slots == given else None
+        inputs: dict[Dynamic, int] = tape.inputs
+        slots = [x.slot if x.tape is tape else inputs.get(x.buffer) for x in operands]
+        return tape.entries[: cell.slot + 1], tape.numbers, slots
 
 
 def can_move(cell: Cell) -> bool:

@@ -19,6 +19,7 @@ from cubelet.array._forms import fresh
 from cubelet.array._operations import any_array, converted, copied
 from cubelet.array._pairs import Complex, ComplexType, complex_of, find_complex, paired, parts
 from cubelet.array._promotion import Kind, as_float, promoted
+from cubelet.array._remembering import remembered
 from cubelet.devices.device import Device
 from cubelet.errors import LaunchError
 from cubelet.lang import dtypes
@@ -75,7 +76,7 @@ def copy_of(x: Array) -> Array:
     return paired(*map(copy_of, parts(x)))
 
 
-@public
+@remembered
 def astype(
     x: Array, dtype: Dynamic, /, *, copy: bool = True, device: Device | str | None = None
 ) -> Array:

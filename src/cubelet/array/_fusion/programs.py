@@ -38,7 +38,7 @@ class _Made(NamedTuple):
     size: int
 
 
-def _picker(slots: Sequence[int]) -> Callable[[list[Dynamic]], Sequence[Dynamic]]:
+def picker(slots: Sequence[int]) -> Callable[[list[Dynamic]], Sequence[Dynamic]]:
     """`itemgetter` gives one item bare, so one is taken as a slice."""
     return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
@@ -53,7 +53,7 @@ class Step:
         self.overwrites = work.stores or donated
         self._idle = donated and work.copies
         self._runs = 0
-        self._own = _picker(self.slots)
+        self._own = picker(self.slots)
         self._again: Repeat | None = None
 
     def prepare(self, values: list[Dynamic], addresses: list[int], allocate: Allocate) -> None:
