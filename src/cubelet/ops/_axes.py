@@ -150,3 +150,13 @@ def own_place(sizes: tuple[FastDivmod | None, ...]) -> tuple[Dynamic, ...]:
     where coordinates that come from divisions would make gathers of them.
     """
     return (*unravel(ABSOLUTE_POS, sizes), ABSOLUTE_POS) if sizes else coords()
+
+
+def is_one_to_one(shape: Shape, strides: Shape) -> bool:
+    """Each axis steps past all that the narrower ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True

@@ -16,6 +16,7 @@ from cubelet.lang.dtypes import DType, e2m1x2
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import coords
 from cubelet.lang.values.runtime import describe
+from cubelet.ops._axes import is_one_to_one
 from cubelet.runtime import observers
 from cubelet.runtime.kernel import kernel
 from cubelet.runtime.staging import host_view
@@ -124,13 +125,9 @@ def overlap(a: TensorArgument, b: TensorArgument) -> bool:
 
 
 def overlaps_itself(tensor: TensorArgument) -> bool:
-    axes = sorted((abs(s), n) for s, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1)
-    reach = 0
-    for stride, size in axes if 0 not in tensor.shape else ():
-        if stride <= reach:
-            # Interleaved axes may still miss each other, which only a search can tell.
-            view = host_view(tensor, tensor.address)
-            rows = (view[(0,) * axis] for axis in range(view.ndim))
-            return any(np.shares_memory(row[:1], row[1:]) for row in rows)
-        reach += stride * (size - 1)
-    return False
+    if 0 in tensor.shape or is_one_to_one(tensor.shape, tensor.strides):
+        return False
+    # Interleaved axes may still miss each other, which only a search can tell.
+    view = host_view(tensor, tensor.address)
+    rows = (view[(0,) * axis] for axis in range(view.ndim))
+    return any(np.shares_memory(row[:1], row[1:]) for row in rows)

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import torch
 
 from cubelet.lang.trace import Dynamic
+from cubelet.ops._axes import is_one_to_one
 from cubelet.torch._aliasing import graphs
 from cubelet.torch._homes import constant_address, room_of
-from cubelet.torch._lowering.layout import is_one_to_one
 
 
 class Guard:

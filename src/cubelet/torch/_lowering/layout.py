@@ -12,7 +12,7 @@ from cubelet.array._operations import converted
 from cubelet.array._views import broadcast_to, permute_dims, reshape, sliced
 from cubelet.lang import dtypes
 from cubelet.lang.trace import Dynamic
-from cubelet.ops._axes import Shape, stretch
+from cubelet.ops._axes import Shape, is_one_to_one, stretch
 from cubelet.ops._copies import copy_into
 from cubelet.ops._numbers import scalar
 from cubelet.ops._operands import operand
@@ -191,16 +191,6 @@ def _strided_scatter(
     return _overwritten(
         x, source, lambda x: x._view(tuple(shape), tuple(strides), first), form.order
     )
-
-
-def is_one_to_one(shape: Shape, strides: Shape) -> bool:
-    """Each axis steps past all that the narrower ones reach."""
-    reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
 
 
 @lowers(aten.constant_pad_nd.default)
