@@ -249,6 +249,7 @@ def test_a_product_is_that_with_the_dequantised_weight(schedule, format, draw, d
         ("int4", 32, (2, 4), 352, "f2"),
         ("int4", None, (19,), 192, BF16),
         ("int8", 64, (2,), 576, BF16),
+        ("int8", 16, (1,), 1232, "f2"),
         ("e4m3", 32, (9,), 160, "f2"),
         ("e2m1", 256, (), 640, "f2"),
     ],

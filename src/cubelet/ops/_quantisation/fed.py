@@ -7,6 +7,7 @@ one run of memory. Those four runs are a chunk, which lies within a block and is
 A step is four chunks, and each lane of such a quad reads the scale of one. It also gets two columns
 of every product. So with two rows or fewer, one right operand serves the whole step: each pair of
 its columns is another chunk of the rows, and a lane keeps only the product with its own chunk.
+Each quad can then take any chunk, so four of them read one row, in whole lines of the cache.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from cubelet.lang.values.positions import (
 )
 from cubelet.lang.values.storage import shared
 from cubelet.ops._batches import unravel
-from cubelet.ops._planning import VECTOR_BYTES, interned, power_down, processors
+from cubelet.ops._planning import VECTOR_BYTES, interned, processors
 from cubelet.ops._quantisation.formats import Format
 from cubelet.ops._quantisation.weights import Weights
 from cubelet.ops._teams import choose, tree
@@ -44,8 +45,8 @@ from cubelet.std.matrices.products import mma
 # The lanes that share a row of a matrix, and how many rows a plane has side by side.
 _QUAD, _HALF = 4, STRIP // 2
 _MOST_ROWS, _MOST_PLANES, _LEAST_RUN = 32, 16, 4
-# The planes that a processor holds with one strip each, given this kernel's registers.
-_RESIDENT_PLANES = 20
+# The planes that a processor holds, given this kernel's registers, by a cube's strips.
+_RESIDENT_PLANES = {1: 16, 2: 12}
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,17 @@ class Feeding:
         """Of a run, in weights."""
         return self.run * self.format.per_byte
 
+    @func
+    def chunk(self, turn: Dynamic) -> Dynamic:
+        """Of a step, the one that this quad reads in a turn. It is its own inverse."""
+        return UNIT_POS_PLANE // _QUAD % _QUAD ^ turn if self.rows < _HALF else turn
+
+    @func
+    def column(self, turn: Dynamic) -> Dynamic:
+        """Of half a strip, the one whose weights this quad reads in a turn."""
+        quad = UNIT_POS_PLANE // _QUAD
+        return quad - quad % _QUAD + turn if self.rows < _HALF else quad
+
 
 def feeding(
     format: Format, sizes: tuple[int, int, int], block: int | None, dtype: DType, device: Device
@@ -76,10 +88,11 @@ def feeding(
         return None
     strips = 1 if count <= 2 else 2
     rows, columns = next((n for n in (2, _HALF) if count <= n), STRIP), strips * STRIP
-    room = _RESIDENT_PLANES * processors(device) // (-(-width // columns) * -(-count // rows))
+    cubes = -(-width // columns) * -(-count // rows)
+    neighbours = -(-cubes // processors(device))
     steps = -(-depth // (_QUAD * _QUAD * run * format.per_byte))
-    planes = max(min(room // strips, steps, _MOST_PLANES // strips), 1)
-    return interned(Feeding(format, rows, columns, power_down(planes), run))
+    planes = max(min(_RESIDENT_PLANES[strips] // neighbours, _MOST_PLANES // strips, steps), 1)
+    return interned(Feeding(format, rows, columns, planes, run))
 
 
 @func
@@ -105,7 +118,7 @@ def _step(
     plan: Feeding,
     lines: list[Dynamic],
     weights: Weights,
-    columns: list[Dynamic],
+    left: Dynamic,
     first: Dynamic,
     sums: list[Dynamic],
 ) -> list[Dynamic]:
@@ -124,15 +137,22 @@ def _step(
         totals = [sums[spot] + part * factors[spot // each] for spot, part in enumerate(parts)]
         return list(choose(first + turn < chunks, totals, sums))
 
-    runs = [[weights.run(at, number(turn), plan.run) for at in columns] for turn in range(_QUAD)]
-    scales = [f32(weights.scale(at, number(member) * plan.length)) for at in columns]
+    def columns(turn: Dynamic) -> list[Dynamic]:
+        return [weights.row(left + plan.column(turn) + j) for j in range(0, plan.columns, _HALF)]
+
+    runs = [
+        [weights.run(at, number(plan.chunk(turn)), plan.run) for at in columns(turn)]
+        for turn in range(_QUAD)
+    ]
+    own = plan.chunk(member)
+    scales = [f32(weights.scale(at, number(member) * plan.length)) for at in columns(own)]
     # Otherwise NVIDIA's assembler puts off the later loads, to save registers.
     sync_plane()
     if plan.rows < _HALF:
         right = given(quad // 2)
         kept, *others = [_products(plan, some, right, weights.mask) for some in runs]
         for turn, parts in unroll(enumerate(others, 1)):
-            kept = list(choose(member == turn, parts, kept))
+            kept = list(choose(own == turn, parts, kept))
         return added(member, kept, scales)
     for turn, some in unroll(enumerate(runs)):
         factors = [plane_shuffle(scale, quad * _QUAD + turn) for scale in scales]
@@ -145,17 +165,17 @@ def fed(x: Tensor, weights: Weights, bias: Dynamic, out: Tensor, plan: Comptime[
     count, (quad, member) = math.prod(batch), divmod(UNIT_POS_PLANE, _QUAD)
     tops = [top + quad % plan.rows + i for i in range(0, plan.rows, _HALF)]
     lines = [x[*unravel(min(row, count - 1), batch), :] for row in tops]
-    columns = [weights.row(left + quad + j) for j in range(0, plan.columns, _HALF)]
     each, slots = 2 * len(lines), _HALF * len(lines)
-    sums = [f32(0)] * (each * len(columns))
+    sums = [f32(0)] * (each * plan.columns // _HALF)
     for first in range(
         PLANE_POS * _QUAD, x.shape[-1] // (_QUAD * plan.length), PLANE_COUNT * _QUAD
     ):
-        sums = _step(plan, lines, weights, columns, first, sums)
+        sums = _step(plan, lines, weights, left, first, sums)
+    own = plan.column(plan.chunk(member))
     partial = shared((PLANE_COUNT, slots, plan.columns + 1), f32)
     for spot, total in unroll(enumerate(sums)):
         j, i = divmod(spot, each)
-        partial[PLANE_POS, i // 2 * _HALF + 2 * member + i % 2, j * _HALF + quad] = total
+        partial[PLANE_POS, i // 2 * _HALF + 2 * member + i % 2, j * _HALF + own] = total
     sync_cube()
     for start in unroll(range(0, plan.rows * plan.columns, CUBE_DIM)):
         i, j = divmod(start + UNIT_POS, plan.columns)
