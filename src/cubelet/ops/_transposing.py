@@ -28,7 +28,7 @@ from cubelet.std.division import FastDivmod
 
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
-_SIMD_SIDE, _SIDES, _LINES_AT_ONCE = 128, (64, 32), 8
+_SIMD_SIDE, _SIDES, _MOST_LINES, _BYTES_PER_UNIT = 128, (64, 32), 8, 32
 # On a GPU a matrix with a side shorter than this goes in strips, if it has this many elements.
 _WIDEST_STRIP, _LEAST_STRIP = 16, 1024
 _STRIP_UNITS, _STRIP_WAYS = 256, 4
@@ -89,16 +89,19 @@ def _lead(target: Operand) -> int:
     (*steps, last), size = target.strides, target.dtype.itemsize
     splits = last == 1 and any(step * size % SECTOR_BYTES for step in steps)
     pays = size > 1 and target.shape[-1] >= _LEAST_TO_LEAD
-    return max(SECTOR_BYTES // size, _LINES_AT_ONCE) if splits and pays else 0
+    return max(SECTOR_BYTES // size, _MOST_LINES) if splits and pays else 0
 
 
 def _copy_squares(target: Operand, source: Operand, device: Device) -> None:
     (*batch, rows, columns), lead = target.shape, _lead(target)
-    room = device.max_shared_bytes // 2 // max(target.dtype.itemsize, 4)
+    size = target.dtype.itemsize
+    # With room for fewer than four tiles, a processor has too few bytes in flight.
+    room = device.max_shared_bytes // 4 // max(size, 2)
     side = next((n for n in _SIDES if n * (n + 1) <= room and n <= min(rows, columns)), _SIDES[-1])
     tiles = (*batch, -(-rows // side), -(-(columns + lead) // side))
     kernel = kernel_for(_through_shared, (side, lead, len(tiles), source.dtype, target.dtype))
-    units = min(_LINES_AT_ONCE * side, power_down(device.max_cube_dim))
+    wanted = side * side * max(size, 4) // _BYTES_PER_UNIT
+    units = min(wanted, _MOST_LINES * side, power_down(device.max_cube_dim))
     kernel[math.prod(tiles), units](source.value, target.value, divisors(tiles), side, lead)
 
 
