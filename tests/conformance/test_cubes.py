@@ -135,6 +135,22 @@ def test_barriers_stand_under_uniform_branches_breaks_and_returns(device):
     assert not out[4].any()
 
 
+@pytest.mark.parametrize("units", [70, 256])
+def test_a_barrier_in_a_loop_keeps_its_loads_before_a_later_write(device, units):
+    @cb.kernel
+    def reverse(x, turns):
+        last = 0
+        for _ in range(turns):
+            last = x[cb.CUBE_POS, cb.CUBE_DIM - 1 - cb.UNIT_POS]
+            cb.sync_cube()
+        x[cb.CUBE_POS, cb.UNIT_POS] = last
+
+    x = np.arange(40 * units, dtype="i4").reshape(40, units)
+    wanted = x[:, ::-1].copy()
+    reverse[40, units](x, 3)
+    np.testing.assert_array_equal(x, wanted)
+
+
 def test_a_barrier_orders_global_memory_and_a_load_keeps_its_time(device):
     @cb.kernel
     def run(x, out):

@@ -11,6 +11,7 @@ import pytest
 import cubelet as cb
 from cubelet.devices.vulkan import probe
 from cubelet.ir import types
+from cubelet.targets.spirv.grammar import MemorySemantics
 from spirv_tools import capabilities, disassemble
 
 ALWAYS = {"Shader", "VulkanMemoryModel", "PhysicalStorageBufferAddresses"}
@@ -178,3 +179,49 @@ def test_the_probe_of_a_drivers_conversions_accepts_exact_ones_only(vulkan, pair
 
     monkeypatch.setattr(context, "download", flushing)
     assert not probe.converts_exactly(context, profile, *pair)
+
+
+def barriers(module):
+    """In order: w for one that orders tensors too, and s for one of shared memory alone."""
+    found = re.findall(r"OpControlBarrier \S+ \S+ %uint_(\d+)", disassemble(module))
+    return "".join("w" if int(each) & MemorySemantics.UniformMemory else "s" for each in found)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted"),
+    [
+        ("plain", "ssw"),
+        ("barrier after", "ssw"),
+        ("guarded", "ssw"),
+        ("write before", "ww"),
+        ("write inside", "ww"),
+        ("atomic inside", "ww"),
+        ("write between", "ssww"),
+    ],
+)
+def test_barriers_order_tensors_once_before_the_first_write_and_always_after(shape, wanted):
+    @cb.kernel
+    def reverse(x, index, shape: cb.Comptime):
+        tile, total = cb.shared(64, cb.f32), 0.0
+        if shape == "guarded" and cb.CUBE_POS > 0:
+            return
+        if shape == "write before":
+            x[0, cb.UNIT_POS] = 1
+        for row in range(len(x)):
+            tile[cb.UNIT_POS] = x[row, index[cb.UNIT_POS]]
+            cb.sync_cube()
+            total += tile[63 - cb.UNIT_POS]
+            if shape == "write inside":
+                x[row, cb.UNIT_POS] = total
+            if shape == "atomic inside":
+                total += cb.atomic_load(index, 0)
+            cb.sync_cube()
+        if shape == "barrier after":
+            cb.sync_cube()
+        x[0, cb.UNIT_POS] = total
+        if shape == "write between":
+            cb.sync_cube()
+            x[1, cb.UNIT_POS] = x[0, 63 - cb.UNIT_POS]
+
+    module = code(reverse[2, 64], aligned((5, 64)), aligned(64, "i4"), shape)
+    assert barriers(module) == wanted

@@ -101,6 +101,8 @@ class KernelWriter:
             for result, id in zip(op.results, ids, strict=True):
                 values.ids[result] = id
                 self.module.name(id, result.name if id > first else None)
+            if op in self.memory.barriers.closed:
+                self.memory.synchronise(cube=True)
 
     def position(self, op: nodes.Op) -> list[int]:
         values, module, u32 = self.values, self.module, self.values.integer_type()

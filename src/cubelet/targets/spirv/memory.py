@@ -8,6 +8,7 @@ from cubelet.ir.fragments import EACH, GATHER, SCATTER
 from cubelet.ir.nodes import Param, Storage, Value
 from cubelet.ir.queries import is_cube_barrier, split_offset
 from cubelet.ir.types import Space
+from cubelet.targets.spirv.barriers import Barriers
 from cubelet.targets.spirv.grammar import (
     BuiltIn,
     Capability,
@@ -58,6 +59,7 @@ class Memory:
         ordered = any(op.kind in (ops.BARRIER, GATHER, SCATTER) for op in everything)
         ordered |= any(op.detail(Atomic).order is not Order.RELAXED for op in atomics)
         self.sharing = MemoryAccess.NonPrivatePointer if ordered else MemoryAccess(0)
+        self.barriers = Barriers(values.function)
         self._atomic = {op.operands[0] for op in atomics}
         self._wide = values.profile.has("shaderInt64")
         # The type of each shared and local array's elements, as declared.
@@ -290,13 +292,14 @@ class Memory:
         return [self._reinterpret(old, type, values.type(element))]
 
     def barrier(self, op: nodes.Op) -> list[int]:
-        self.synchronise(cube=is_cube_barrier(op))
+        self.synchronise(cube=is_cube_barrier(op), light=op in self.barriers.light)
         return []
 
-    def synchronise(self, *, cube: bool) -> None:
+    def synchronise(self, *, cube: bool, light: bool = False) -> None:
         values = self.values
         scope = values.word(Scope.Workgroup if cube else Scope.Subgroup)
+        semantics = values.word(_BOTH | (MemorySemantics.WorkgroupMemory if light else _EVERYWHERE))
         if cube or not values.profile.lockstep:
-            self.module.do(Op.ControlBarrier, scope, scope, values.word(_BOTH | _EVERYWHERE))
+            self.module.do(Op.ControlBarrier, scope, scope, semantics)
         else:
-            self.module.do(Op.MemoryBarrier, scope, values.word(_BOTH | _EVERYWHERE))
+            self.module.do(Op.MemoryBarrier, scope, semantics)
