@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import cubelet as cb
 from cubelet.array import _statistics, _tape
@@ -50,12 +51,29 @@ def test_a_conversion_copies_just_when_asked():
             assert_close(found, values.astype(dtype))
 
 
-def test_one_array_given_twice_does_not_stand_for_two():
-    function = remembered(lambda a, b: b * 2 - a)
+@pytest.mark.parametrize("formula", [lambda a, b: b - a, lambda a, b: b * 2 - a])
+def test_one_array_given_twice_does_not_stand_for_two(formula):
+    function = remembered(formula)
     (first, a), (second, b) = fresh(0), fresh(1)
     for _ in range(2):
-        assert_close(function(a, a), first)
-        assert_close(function(a, b), second * 2 - first)
+        assert_close(function(a, a), formula(first, first))
+        assert_close(function(a, b), formula(first, second))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "argmax"])
+def test_an_axis_that_changes_in_place_is_read_again(name):
+    (values, x), axis = fresh(0), torch.tensor(0)
+    for k in 0, 1, 0:
+        found = getattr(xp, name)(x, axis=axis.fill_(k))
+        assert_close(found, getattr(np, name)(values, axis=k))
+
+
+def test_a_bad_axis_is_refused_after_an_equal_good_one():
+    x = fresh(0)[1]
+    for good, bad in (0, 0.0), ((0,), (0.0,)):
+        xp.mean(x, axis=good)
+        with pytest.raises(TypeError):
+            xp.mean(x, axis=bad)
 
 
 def test_a_number_among_the_arguments_is_not_remembered():
@@ -76,8 +94,12 @@ def test_another_array_that_a_function_reads_is_read_again():
 
 
 @pytest.mark.parametrize("room", range(1, 8))
-def test_a_tape_may_end_among_the_operations(room):
+@pytest.mark.parametrize("known", [False, True])
+def test_a_tape_may_end_among_the_operations(room, known):
     function = remembered(_statistics.var.__wrapped__)
+    if known:
+        cb.device().sync()
+        function(fresh(0)[1], axis=1)
     for seed in range(3):
         cb.device().sync()
         values, x = fresh(seed)

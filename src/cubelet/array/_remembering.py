@@ -18,6 +18,9 @@ from cubelet.lang.trace import Dynamic
 
 P = ParamSpec("P")
 
+# The keywords that a key can hold, beside tuples of ints. Others may change, as a tensor does.
+_PLAIN = frozenset({bool, int, float, str, type(None), type, DType})
+
 
 class _Rule(NamedTuple):
     """Each step picks its operands from the arguments' cells, `numbers`, and the steps before."""
@@ -38,21 +41,21 @@ def remembered(function: Callable[P, Array]) -> Callable[P, Array]:
     def apply(*given: Dynamic, **options: Dynamic) -> Array:
         values: list[Dynamic] = []
         parts: list[object] = []
-        key = rule = None
+        plain = True
         for x in given:
             if type(x) is Array:
                 values.append(x._cell)
-                parts.append(x._form)
+                # Where two are one value, the entries do not show which of them a step took.
+                parts += x._form, values.index(x._cell)
             elif type(x) is DType:
                 parts.append(x.name)
             else:
-                break
-        else:
-            try:
-                key = *parts, *options.items(), *map(type, options.values())
-                rule = known.get(key)
-            except TypeError:
-                key = None
+                plain = False
+        for name, x in options.items():
+            parts += name, (kind := type(x)), x
+            if kind not in _PLAIN and not (kind is tuple and {*map(type, x)} <= {int}):
+                plain = False
+        rule = known.get(key := tuple(parts)) if plain else None
         try:
             if rule is not None:
                 values += rule[0]
@@ -63,7 +66,7 @@ def remembered(function: Callable[P, Array]) -> Callable[P, Array]:
         except Error as error:
             hide_frames(error)
             raise
-        if key is not None and type(found) is Array and (rule := _rule(found, values)):
+        if plain and type(found) is Array and (rule := _rule(found, values)):
             if len(known) >= MOST_RULES:
                 known.clear()
             known[key] = rule
@@ -77,13 +80,7 @@ def _rule(found: Array, cells: Sequence[Cell]) -> _Rule | None:
     if (past := history(found._cell, cells)) is None:
         return None
     entries, numbers, given = past
-    if not (made := _made_from(entries, given)):
-        return None
-    node, *operands = entries[-1]
-    if operands == given:
-        return _Rule([], [(node, picker(range(len(given))))], found._form)
-    # With one value given twice, the entries do not show which argument each step took.
-    if len(set(given)) < len(given):
+    if len(set(given)) < len(set(cells)) or not (made := _made_from(entries, given)):
         return None
     constants = [k for slot in made for k in entries[slot][1:] if k < 0]
     places = [*given, *constants, *made]

@@ -95,7 +95,8 @@ def _lead(target: Operand) -> int:
 def _copy_squares(target: Operand, source: Operand, device: Device) -> None:
     (*batch, rows, columns), lead = target.shape, _lead(target)
     size = target.dtype.itemsize
-    # With room for fewer than four tiles, a processor has too few bytes in flight.
+    # With room for fewer than four tiles, a processor has too few bytes in flight. A narrow
+    # element may take a whole word there, and the tile must then still fit in half of the room.
     room = device.max_shared_bytes // 4 // max(size, 2)
     side = next((n for n in _SIDES if n * (n + 1) <= room and n <= min(rows, columns)), _SIDES[-1])
     tiles = (*batch, -(-rows // side), -(-(columns + lead) // side))
