@@ -58,10 +58,10 @@ def remembered(function: Callable[P, Array]) -> Callable[P, Array]:
         rule = known.get(key := tuple(parts)) if plain else None
         try:
             if rule is not None:
-                values += rule[0]
-                for node, pick in rule[1]:
+                values += rule.numbers
+                for node, pick in rule.steps:
                     values.append(record(node, pick(values)))
-                return wrap(rule[2], values[-1])
+                return wrap(rule.form, values[-1])
             found = function(*given, **options)
         except Error as error:
             hide_frames(error)

@@ -31,7 +31,8 @@ class Barriers:
                     self._start(region)
                 break
             if found := set(filter(is_cube_barrier, op.walk())):
-                self.light, last = self.light | found, op
+                self.light |= found
+                last = op
         if last in self.light:
             self.light.remove(last)
         elif last is not None:
