@@ -80,6 +80,9 @@ class Strides:
         self._lanes, self._positions = lanes, positions
         self.ranges = Ranges(function)
         self._multiples = Multiples(function, dict.fromkeys(aligned, lanes))
+        self._settle(function)
+
+    def _settle(self, function: Function) -> None:
         self._strides: dict[Value, int | None] = {}
         self._changed = True
         while self._changed:
@@ -95,6 +98,10 @@ class Strides:
     def _shared(self, values: Sequence[Value]) -> int | None:
         strides = {self[value] for value in values if not isinstance(value, Undefined)} or {0}
         return strides.pop() if len(strides) == 1 else None
+
+    def _either(self, values: Sequence[Value]) -> int | None:
+        """Of a value that is one of these, and the same one on all lanes."""
+        return self._shared(values)
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
@@ -132,7 +139,7 @@ class Strides:
         if kind is ops.NEG:
             return -x
         if kind is ops.SELECT:
-            return self._shared(op.operands[1:]) if x == 0 else None
+            return self._either(op.operands[1:]) if x == 0 else None
         if kind is ops.CAST:
             source = op.operands[0].type
             if op.result.type.bits <= source.bits:
@@ -173,7 +180,7 @@ class Strides:
         if op.kind is ops.IF:
             for result, *sides in zip(op.results, *(r.yields for r in op.regions), strict=True):
                 one_sided = any(isinstance(side, Undefined) for side in sides)
-                strides[result] = None if diverges and not one_sided else self._shared(sides)
+                strides[result] = None if diverges and not one_sided else self._either(sides)
         else:
             sources = [a for a, _, _ in pairs] if op.kind is ops.FOR else outputs(op)
             for result, source in zip(op.results, sources, strict=True):

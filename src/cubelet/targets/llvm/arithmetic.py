@@ -84,20 +84,24 @@ def _shift(writer: Writer, op: Op, a: Operand, count: Operand) -> Operand:
     return writer.binary(name, a, writer.binary("and", count, count.like(type.bits - 1)))
 
 
+def quotients(writer: Writer, a: Operand, b: Operand) -> Operand:
+    """Of vectors, as unsigned integers. A divisor of 0 counts as 1."""
+    b = writer.intrinsic("umax", b, b.like(1))
+    if a.element != "i32":
+        return writer.binary("udiv", a, b)
+    # There is no vector integer division, but f64 holds every 32-bit quotient exactly enough.
+    x, y = (writer.convert("uitofp", operand, a.of("double")) for operand in (a, b))
+    return writer.convert("fptoui", writer.binary("fdiv", x, y), a)
+
+
 def _divide(writer: Writer, op: Op, a: Operand, b: Operand) -> Operand:
-    divisor = op.operands[1]
+    divisor, whole = op.operands[1], op.kind is ops.QUOTIENT
+    if a.lanes and not isinstance(divisor, Const):
+        found = quotients(writer, a, b)
+        return found if whole else writer.binary("sub", a, writer.binary("mul", found, b))
     if not (isinstance(divisor, Const) and divisor.number):
         b = writer.intrinsic("umax", b, b.like(1))
-    if a.lanes and op.result.type.bits == 32 and not isinstance(divisor, Const):
-        # There is no vector integer division, but f64 holds every 32-bit quotient exactly enough.
-        x, y = (writer.convert("uitofp", operand, a.of("double")) for operand in (a, b))
-        whole = writer.convert("fptoui", writer.binary("fdiv", x, y), a)
-        return (
-            whole
-            if op.kind is ops.QUOTIENT
-            else writer.binary("sub", a, writer.binary("mul", whole, b))
-        )
-    return writer.binary("udiv" if op.kind is ops.QUOTIENT else "urem", a, b)
+    return writer.binary("udiv" if whole else "urem", a, b)
 
 
 def _multiply_high(writer: Writer, op: Op, a: Operand, b: Operand) -> Operand:

@@ -8,7 +8,7 @@ from cubelet.ir import ops
 from cubelet.ir.attributes import Position
 from cubelet.ir.nodes import Block, Op, Operation, Undefined, Value
 from cubelet.ir.queries import carried, outputs
-from cubelet.targets.llvm import arithmetic, memory, planes, signals
+from cubelet.targets.llvm import arithmetic, guessing, memory, planes, signals
 from cubelet.targets.llvm.lanes import Lanes
 from cubelet.targets.llvm.stopping import may_run_long
 from cubelet.targets.llvm.text import Operand, Phi, zero
@@ -34,6 +34,8 @@ def _pure(lanes: Lanes, op: Op) -> list[Operand]:
     ):
         # Lane 0 may be inactive and below zero, even in an unsigned type.
         return [lanes.writer.convert("sext", lanes.held(op.operands[0]), like)]
+    if guessing.may_share_quotient(lanes, op):
+        return [guessing.divide(lanes, op)]
     operands = [lanes.shaped(value, like) for value in op.operands]
     return [arithmetic.spell(lanes.writer, op, operands)]
 
@@ -47,14 +49,6 @@ def _position(lanes: Lanes, op: Op) -> list[Operand]:
         Position.LANE: zero(lanes.plane),
     }
     return [known[op.detail(Position)]]
-
-
-def _merge(lanes: Lanes, incoming: Sequence[tuple[Sequence[Operand], str]]) -> list[Operand]:
-    phis = [Phi(lanes.writer, operand) for operand in incoming[0][0]]
-    for operands, block in incoming:
-        for phi, operand in zip(phis, operands, strict=True):
-            phi.add(operand, block)
-    return [phi.value for phi in phis]
 
 
 def _if(lanes: Lanes, op: Op) -> list[Operand]:
@@ -72,7 +66,7 @@ def _if(lanes: Lanes, op: Op) -> list[Operand]:
         ]
         incoming.append((values, writer.jump(after)))
     writer.start(after)
-    return _merge(lanes, incoming)
+    return writer.merge(incoming)
 
 
 def _masked_if(lanes: Lanes, op: Op, forms: list[Operand]) -> list[Operand]:
@@ -100,7 +94,7 @@ def _masked_if(lanes: Lanes, op: Op, forms: list[Operand]) -> list[Operand]:
             inner = [k for k, value in enumerate(region.yields) if value.block is region]
             made = [values[k] for k in inner]
             for k, phi in zip(
-                inner, _merge(lanes, [(made, ran), ([*map(zero, made)], skipped)]), strict=True
+                inner, writer.merge([(made, ran), ([*map(zero, made)], skipped)]), strict=True
             ):
                 values[k] = phi
         sides.append(values)

@@ -6,11 +6,13 @@ under a mask runs only if some lane is active, so uniform work never needs a mas
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from cubelet.ir.nodes import TRUE, Const, Function, Storage, Undefined, Value
 from cubelet.ir.types import Space
+from cubelet.passes.guesses import Guesses
 from cubelet.passes.strides import Strides
 from cubelet.targets.llvm.machine import Machine
 from cubelet.targets.llvm.prefetching import Relay, distances, relays
@@ -55,6 +57,8 @@ class Lanes:
         self.relays = relays(function, strides)
         # For each relay, its last address and then the bytes to ask ahead.
         self.trails: dict[Relay, Operand] = {}
+        # By their operands, their block and their loop over planes.
+        self.quotients: dict[tuple[object, ...], Operand] = {}
         self.writer = Writer()
         self.bindings: dict[Value, Binding] = {}
         self.allocations: list[Allocation] = []
@@ -67,6 +71,10 @@ class Lanes:
         self.stopping = Stopping(self.writer)
         self.fault_record: Operand | None = None
         self._storage: dict[Storage, Operand] = {}
+
+    @functools.cached_property
+    def guesses(self) -> Guesses:
+        return Guesses(self.function, self.strides)
 
     def form(self, value: Value) -> Operand:
         return Operand(element_type(value.type), self.count * (self.strides[value] is None), "")
@@ -97,11 +105,15 @@ class Lanes:
         binding = self._binding(value)
         if binding.vector is None:
             with self.writer.at(binding.tail):
-                binding.vector = self.splat(binding.operand)
-                if stride:
-                    steps = numbers((stride * lane for lane in range(self.count)), like.element)
-                    binding.vector = self.writer.binary("add", binding.vector, steps)
+                binding.vector = self.stepped(binding.operand, stride)
         return binding.vector
+
+    def stepped(self, first: Operand, stride: int | None) -> Operand:
+        vector = self.splat(first)
+        if not stride:
+            return vector
+        steps = numbers((stride * lane for lane in range(self.count)), first.element)
+        return self.writer.binary("add", vector, steps)
 
     def shaped(self, value: Value, like: Operand) -> Operand:
         return self.vector(value) if like.lanes else self.held(value)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Container, Sequence
+
 from cubelet.ir.attributes import Atomic, AtomicKind, Order
 from cubelet.ir.nodes import TRUE, Op, Value
 from cubelet.ir.ops import FAULT_VALUES, STORE
 from cubelet.ir.queries import split_offset
 from cubelet.ir.types import BOOL, Space, Type
 from cubelet.targets.llvm.arithmetic import column
+from cubelet.targets.llvm.guessing import Attempt
 from cubelet.targets.llvm.lanes import Lanes
 from cubelet.targets.llvm.prefetching import FURTHEST_BYTES, LINE_BYTES, Relay
 from cubelet.targets.llvm.text import Operand, Phi, element_type, number, numbers, zero
@@ -58,6 +62,22 @@ class _Access:
         self.element, self.align = _stored_type(self.type), number(self.type.size)
         self.base, self.stride = lanes.held(memory), lanes.strides[self.offset]
         self.vector = Operand(self.element, lanes.count, "")
+        # Lane 0's offset, where the stride is a guess that has been tested.
+        self.start: Operand | None = None
+
+    def by_cases(
+        self, make: Callable[[_Access], list[Operand]], strides: Container[int | None]
+    ) -> list[Operand]:
+        """Spare a gather in the planes whose offsets turn out to have one of these strides."""
+        lanes, writer = self.lanes, self.writer
+        if self.stride is not None or self.local or lanes.guesses[self.offset] not in strides:
+            return make(self)
+        usual, offsets = copy.copy(self), writer.frozen(lanes.vector(self.offset))
+        usual.stride, usual.start = lanes.guesses[self.offset], writer.extract(offsets, number(0))
+        attempt = Attempt(lanes, lanes.where(self.predicate))
+        guessed = lanes.stepped(usual.start, usual.stride)
+        attempt.give_up_if(writer.compare("icmp ne", offsets, guessed))
+        return attempt.finish(make(usual), lambda: make(self))
 
     def prefetch(self, op: Op) -> None:
         writer = self.writer
@@ -91,9 +111,10 @@ class _Access:
 
     def first(self, more: int = 0) -> Operand:
         """The address of lane 0's element, or of one `more` further on."""
-        start, beyond = split_offset(self.offset)
-        pointer = self.writer.offset(self.element, self.base, self.lanes.held(start))
-        more += beyond
+        if (start := self.start) is None:
+            value, beyond = split_offset(self.offset)
+            start, more = self.lanes.held(value), more + beyond
+        pointer = self.writer.offset(self.element, self.base, start)
         return self.writer.offset(self.element, pointer, number(more)) if more else pointer
 
     def each(self, more: int = 0) -> Operand:
@@ -164,18 +185,21 @@ class _Access:
 
 
 def load(lanes: Lanes, op: Op) -> list[Operand]:
-    access, writer, count = _Access(lanes, op), lanes.writer, len(op.results)
+    access, count = _Access(lanes, op), len(op.results)
     access.prefetch(op)
-    if access.stride == 0 and access.local:
-        values = [access.zeroed(writer.load(access.vector, access.row(), access.type.size))]
-    elif access.stride == 0:
-        values = _load_uniform(lanes, access, count)
-    elif access.stride is not None and count <= access.stride <= max(count, _DENSE_STRIDE):
-        values = _load_varying(lanes, access, 0, count)
-    else:
-        # Neighbouring lanes' runs overlap, or lie far apart, so each element goes by itself.
-        values = [_load_varying(lanes, access, k, 1)[0] for k in range(count)]
+    values = access.by_cases(lambda case: _load(lanes, case, count), (0, count))
     return [_from_memory(lanes, value, access.type) for value in values]
+
+
+def _load(lanes: Lanes, access: _Access, count: int) -> list[Operand]:
+    if access.stride == 0 and access.local:
+        return [access.zeroed(lanes.writer.load(access.vector, access.row(), access.type.size))]
+    if access.stride == 0:
+        return _load_uniform(lanes, access, count)
+    if access.stride is not None and count <= access.stride <= max(count, _DENSE_STRIDE):
+        return _load_varying(lanes, access, 0, count)
+    # Neighbouring lanes' runs overlap, or lie far apart, so each element goes by itself.
+    return [_load_varying(lanes, access, k, 1)[0] for k in range(count)]
 
 
 def _load_varying(lanes: Lanes, access: _Access, first: int, count: int) -> list[Operand]:
@@ -201,14 +225,18 @@ def _load_uniform(lanes: Lanes, access: _Access, count: int) -> list[Operand]:
         pointer = writer.select(access.wanted(), pointer, Operand("ptr", 0, "@zeros"))
     places = [writer.offset(access.element, pointer, number(k)) for k in range(count)]
     values = [writer.load(number(0, access.element), place, access.type.size) for place in places]
-    uniform = lanes.strides[access.predicate] == 0
+    uniform = lanes.strides[access.predicate] == 0 and access.start is None
     return values if uniform else [access.zeroed(lanes.splat(value)) for value in values]
 
 
 def store(lanes: Lanes, op: Op) -> list[Operand]:
-    access, writer, items = _Access(lanes, op), lanes.writer, op.operands[3:]
+    access, items = _Access(lanes, op), op.operands[3:]
     access.prefetch(op)
-    mask = lanes.where(access.predicate)
+    return access.by_cases(lambda case: _store(lanes, case, items), (len(items),))
+
+
+def _store(lanes: Lanes, access: _Access, items: Sequence[Value]) -> list[Operand]:
+    writer, mask = lanes.writer, lanes.where(access.predicate)
     if access.stride == 0 and not access.local:
         with writer.when(access.wanted()):
             for k, item in enumerate(items):

@@ -133,6 +133,10 @@ class Writer:
     def convert(self, name: str, a: Operand, like: Operand) -> Operand:
         return a if a.type == like.type else self.value(like, f"{name} {a} to {like.type}")
 
+    def frozen(self, value: Operand) -> Operand:
+        """Safe to branch on, even where an inactive lane holds poison."""
+        return self.value(value, f"freeze {value}")
+
     def fenced(self, value: Operand) -> Operand:
         """The same integers, at no cost, but LLVM cannot see how they were made."""
         words = Operand("float", value.lanes * int(value.element[1:]) // 32, "")
@@ -189,6 +193,14 @@ class Writer:
     def branch(self, condition: Operand, then: str, otherwise: str, *, rarely: bool = False) -> str:
         self.do(f"br {condition}, label %{then}, label %{otherwise}{', !prof !0' * rarely}")
         return self.block
+
+    def merge(self, incoming: Sequence[tuple[Sequence[Operand], str]]) -> list[Operand]:
+        """At the start of a block, the values that each of the named blocks brings to it."""
+        phis = [Phi(self, operand) for operand in incoming[0][0]]
+        for operands, block in incoming:
+            for phi, operand in zip(phis, operands, strict=True):
+                phi.add(operand, block)
+        return [phi.value for phi in phis]
 
     @contextlib.contextmanager
     def when(self, condition: Operand, *, rarely: bool = False) -> Iterator[None]:
