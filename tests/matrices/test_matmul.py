@@ -21,6 +21,7 @@ SCHEDULES = {
     "planes": "cubins vulkan",
     "units": "cubins-sm90 vulkan webgpu",
     "blocked": "cpu",
+    "turning": "cpu",
     "thin": "cpu cubins modules vulkan webgpu",
     "interleaved": "cpu cubins modules vulkan webgpu",
 }
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.meant_for("cpu", "cubins", "cubins-sm90", "modules", "v
 
 def small_plan(name, device):
     """The schedule with tiles that suit any device, and that a small product has several of."""
-    lanes = device.plane_dim
+    lanes, strip = device.plane_dim, Share(True, (1, 1, 1), (3, 2))
     return {
         "specialised": Plan(Schedule.SPECIALISED, 64, 32, 32, cb.f32, 4, 2, 1),
         "flipped": Plan(Schedule.SPECIALISED, 64, 16, 32, cb.f32, 4, 2, 1, flipped=True),
@@ -49,8 +50,9 @@ def small_plan(name, device):
         "units": Plan(
             Schedule.PIPELINED, 8, 2 * lanes, 16, cb.f32, 2, 2, share=Share(True, (2, 1, 4), (2, 2))
         ),
-        "blocked": Plan(
-            Schedule.BLOCKED, 6, 2 * lanes, 32, cb.f32, 2, share=Share(True, (1, 1, 1), (3, 2))
+        "blocked": Plan(Schedule.BLOCKED, 6, 4 * lanes, 32, cb.f32, 2, share=strip, strips=2),
+        "turning": Plan(
+            Schedule.BLOCKED, 9, 4 * lanes, 32, cb.f32, 3, share=strip, strips=2, turns=True
         ),
         "thin": Plan(Schedule.THIN, 2, 2 * lanes, 4, cb.f32, 2, run=2),
         "interleaved": Plan(Schedule.INTERLEAVED, 2, 4, 2 * lanes, cb.f32, 2, run=2),

@@ -17,7 +17,7 @@ from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
 from cubelet.lang.values.planes import plane_shuffle_xor, sync_cube
-from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS
+from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS, UNIT_POS_PLANE
 from cubelet.lang.values.storage import shared
 from cubelet.ops._axes import by_stride, divisors, merged, unravel
 from cubelet.ops._launching import kernel_for
@@ -145,7 +145,7 @@ def turned(lines: list[Dynamic]) -> list[Dynamic]:
     for level in unroll(range(PLANE_DIM.bit_length() - 1)):
         bit = 1 << level
         lines = [
-            where((UNIT_POS ^ k) & bit != 0, plane_shuffle_xor(lines[k ^ bit], bit), line)
+            where((UNIT_POS_PLANE ^ k) & bit != 0, plane_shuffle_xor(lines[k ^ bit], bit), line)
             for k, line in enumerate(lines)
         ]
     return lines

@@ -14,7 +14,7 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.lang.trace import Dynamic
 from cubelet.ops._launching import kernel_for, quick_entry_point
-from cubelet.ops._matmul import partitioned, plans, thin, whole
+from cubelet.ops._matmul import blocked, partitioned, plans, thin, whole
 from cubelet.ops._matmul.plans import Plan, Problem, Schedule
 from cubelet.ops._matmul.tasks import Epilogue, Product, add_parts
 from cubelet.ops._packing import contiguous_axis, distinct_shape, packed
@@ -39,7 +39,7 @@ _SCHEDULES = {
     Schedule.SPECIALISED: whole.specialised,
     Schedule.DIRECT: whole.direct,
     Schedule.PIPELINED: partitioned.pipelined,
-    Schedule.BLOCKED: partitioned.blocked,
+    Schedule.BLOCKED: blocked.blocked,
     Schedule.THIN: thin.thin,
     Schedule.INTERLEAVED: thin.thin,
 }

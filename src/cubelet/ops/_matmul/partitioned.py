@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-
 from cubelet import tile
 from cubelet.lang.annotations import Comptime
-from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.positions import (
     CUBE_POS,
     PLANE_DIM,
     PLANE_POS,
-    UNIT_POS_PLANE,
 )
-from cubelet.lang.values.storage import local
-from cubelet.ops._batches import ceil_div, window
 from cubelet.ops._matmul.plans import Plan, Schedule
 from cubelet.ops._matmul.tasks import Product
 from cubelet.std.matrices.pipelines import pipeline
-
-# Steps of the depth that share their addresses.
-_UNROLLED = 4
 
 
 @func
@@ -85,50 +75,3 @@ def pipelined(product: Product, plan: Comptime[Plan]) -> None:
             if plan.stretch and (step + 1) % plan.stretch == 0:
                 sums, aside = zero_sums(plan), _added(aside, sums)
     _finish(product, plan, task, _added(aside, sums) if plan.stretch else sums)
-
-
-@func
-def blocked(product: Product, plan: Comptime[Plan]) -> None:
-    """For SIMD planes, which take turns at a block of `b` while it is in the nearest cache.
-
-    Each reads its rows of `a` where they are, and the next cache keeps those for the other strips.
-    A row past the end repeats the last, and is dropped. Each step's products are summed afresh, so
-    that a long sum does not swallow small terms.
-    """
-    assert plan.share is not None
-    task, (m, n) = product.task(plan, CUBE_POS), plan.share.tiles
-    strip = dataclasses.replace(plan, columns=plan.columns // plan.strips)
-    strips = min(ceil_div(product.b.shape[-1] - task.column, strip.columns), plan.strips)
-    pipe, totals = pipeline(1, product.sources(strip)[1]), local((plan.strips, m, n), plan.sums)
-    rows = [min(task.row + PLANE_POS * m + i, product.a.shape[-2] - 1) for i in range(m)]
-
-    def multiply(sums: Dynamic, step: Dynamic, block: Dynamic, k: Dynamic, deep: int) -> Dynamic:
-        *batch, _, first = product.starts(plan, task, step)[0]
-        lefts = [window(product.a, (*batch, i, first), (1, plan.depth), "undefined") for i in rows]
-        a = [tuple(left.part((0, k * deep + j), (1, 1)) for j in range(deep)) for left in lefts]
-        b = own_tiles(block.part((k, 0), (deep, strip.columns)), strip, (1, 1), (deep, n))
-        return tile.mma(tile.Partition(tuple(a), "unit"), b, sums)
-
-    for step in range(task.steps):
-        depth = min(product.depth - task.depth - step * plan.depth, plan.depth)
-        for number in range(strips):
-            turn = step * strips + number
-            *corner, column = product.starts(plan, task, step)[1]
-            pipe.fill(turn, (*corner, column + number * strip.columns))
-            block = tile.Shared(pipe.wait(turn)[0])
-            if task.row + PLANE_POS * m < product.a.shape[-2]:
-                sums = zero_sums(plan)
-                for k in range(depth // _UNROLLED):
-                    sums = multiply(sums, step, block, k, _UNROLLED)
-                for k in range(depth - depth % _UNROLLED, depth):
-                    sums = multiply(sums, step, block, k, 1)
-                for i, j in unroll(itertools.product(range(m), range(n))):
-                    totals[number, i, j] += sums[i, j][0, 0]
-            pipe.release(turn)
-    height = min(product.a.shape[-2] - task.row - PLANE_POS * m, m)
-    for row in range(height):
-        for number in range(strips):
-            for j in unroll(range(n)):
-                spot = PLANE_POS * m + row, (number * n + j) * PLANE_DIM + UNIT_POS_PLANE
-                target = product.target(plan, task).part(spot, (1, 1))
-                product.finish(task, tile.Registers(((totals[number, row, j],),)), target)

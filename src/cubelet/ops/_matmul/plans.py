@@ -83,6 +83,8 @@ class Plan:
     band: int = 8
     # A blocked schedule takes the columns of a tile in this many strips.
     strips: int = 1
+    # Whether it turns its blocks as it copies them, since their lines run along the depth.
+    turns: bool = False
     # If not 0, a pipelined schedule sets its sums aside and starts afresh after this many steps.
     stretch: int = 0
 
@@ -251,12 +253,12 @@ def _blocked(problem: Problem, device: Device) -> Iterator[Plan]:
     flipped = problem.deep_lines[1] and (few or not problem.deep_lines[0])
     across = min(most, -(-(problem.rows if flipped else problem.columns) // lanes))
     share = Share(True, (1, 1, 1), (6, across))
-    # With AVX2 a block takes three quarters of the nearest cache, and a tile is several wide.
+    # With AVX2 a strip is narrow, so a plane takes several with the same rows.
     depth, strips = (384, 4) if lanes == 8 else (256, 1)
     for planes in 32, 64, 8:
         sides = 6 * planes, strips * across * lanes, depth
         plan = Plan(Schedule.BLOCKED, *sides, problem.sums, planes, share=share, strips=strips)
-        yield dataclasses.replace(plan, flipped=flipped)
+        yield dataclasses.replace(plan, flipped=flipped, turns=problem.deep_lines[not flipped])
 
 
 def _thin(problem: Problem, device: Device) -> Plan:
