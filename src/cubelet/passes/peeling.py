@@ -56,7 +56,8 @@ class _Peel(Rewriter):
             return None
         addends.remove(varying[0])
         level = self.levels.of([*addends, *op.operands[1:3]])
-        if level is Level.UNIT or self.ranges.numbers(op)[2][0] <= 0:
+        _, stops, steps = self.ranges.numbers(op)[:3]
+        if level is Level.UNIT or steps[0] <= 0:
             return None
         if sum(1 for _ in body.walk()) > _LONGEST_BODY:
             return None
@@ -80,7 +81,16 @@ class _Peel(Rewriter):
         self.control = Level.UNIT
         note = LoopNote.LOCKSTEP if lockstep else None
         rest, *values = builder.count([base, end, step], [base, *first], whole_step, note)
-        self.in_remainder = True
-        results = super().rewrite(op, [builder.op(ops.ADD, rest, own), stop, step, *values])
+        self.in_remainder, last = True, builder.op(ops.ADD, rest, own)
+        once = steps[0] >= span and stops[1] + steps[1] + span <= type.highest
+        if once and span > self.grid.plane_dim:
+            # No unit has more than one step left, but many planes take it.
+            results: Sequence[Value] = builder.branch(
+                builder.op(ops.LT, last, stop),
+                lambda: self.inline(body, last, *values)[1:],
+                lambda: values,
+            )
+        else:
+            results = super().rewrite(op, [last, stop, step, *values])
         self.in_remainder = False
         return results
