@@ -205,6 +205,25 @@ def test_cube_reductions_take_any_type_and_vectors(device, dtype):
     np.testing.assert_array_equal(out, np.broadcast_arrays(wide.sum(0), wide.max(0), before))
 
 
+@pytest.mark.parametrize("dtype", [np.dtype(name) for name in ("?", "u1", "f2")], ids=str)
+def test_reductions_over_many_whole_planes_widen_and_keep_a_nan(device, dtype):
+    @cb.kernel
+    def reduce(x, out):
+        for k in range(len(x)):
+            v = x[k, cb.UNIT_POS]
+            results = cb.cube_sum(v), cb.cube_min(v), cb.cube_max(v), cb.cube_sum(1)
+            for n, result in enumerate(results):
+                out[n, k, cb.UNIT_POS] = result
+
+    x = np.random.default_rng(0).integers(0, 250, (3, 112)).astype(dtype)
+    if dtype.kind == "f":
+        x[1, 77] = np.nan
+    wide, out = x.astype(widened(dtype)), np.zeros((4, 3, 112), widened(dtype))
+    reduce[1, 112](x, out)
+    expected = [f(wide, axis=1, keepdims=True) for f in (np.sum, np.min, np.max)]
+    np.testing.assert_array_equal(out, np.broadcast_arrays(*expected, np.full(112, 112)))
+
+
 def launch_with_a_barrier_under(condition):
     @cb.kernel
     def run(x, n, out):

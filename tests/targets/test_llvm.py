@@ -65,6 +65,26 @@ def test_a_shuffle_by_a_constant_distance_moves_no_single_lanes(shuffle):
     assert "extractelement <" in code(moved[1, 64], x, shuffle, 2)
 
 
+def test_reductions_of_a_large_cube_share_their_memory():
+    @cb.kernel
+    def totals(x):
+        x[cb.UNIT_POS] = sum(cb.cube_sum(x[cb.UNIT_POS] + k) for k in cb.unroll(range(40)))
+
+    x = np.ones(1024, "i8")
+    totals[1, 1024](x)
+    assert (x == 1024 * sum(range(1, 41))).all()
+
+
+def test_the_rest_of_a_loop_that_strides_over_a_cube_is_no_loop():
+    @cb.kernel
+    def clear(x, step: cb.Comptime):
+        for j in range(cb.UNIT_POS, len(x), step):
+            cb.atomic_store(x, j, 0)
+
+    codes = [code(clear[1, 256], np.ones(9, "i4"), step) for step in (256, 255)]
+    assert [len(re.findall(r"^loop\d+:", text, re.MULTILINE)) for text in codes] == [1, 2]
+
+
 def test_only_a_strided_axis_needs_a_gather():
     assert "gather" in code(copy.over(X.shape), X.T, X)
 

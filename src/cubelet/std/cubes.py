@@ -1,4 +1,4 @@
-"""Reductions and scans over a whole cube. Each has its own shared memory and barriers."""
+"""Reductions and scans over a whole cube. Each includes its shared memory and barriers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cubelet.lang.dtypes import f64
 from cubelet.lang.evaluator.loops import unroll
 from cubelet.lang.source import func
-from cubelet.lang.trace import Dynamic
+from cubelet.lang.trace import Dynamic, current, intrinsic
 from cubelet.lang.values.arithmetic import maximum, minimum, where
 from cubelet.lang.values.overflow import check_total, needs_estimate
 from cubelet.lang.values.planes import (
@@ -18,9 +18,11 @@ from cubelet.lang.values.planes import (
     plane_sum,
     sync_cube,
 )
-from cubelet.lang.values.positions import PLANE_COUNT, PLANE_POS
-from cubelet.lang.values.runtime import Vector
+from cubelet.lang.values.positions import PLANE_COUNT, PLANE_POS, UNIT_POS_PLANE
+from cubelet.lang.values.runtime import Scalar, Vector
 from cubelet.lang.values.storage import shared
+
+_FEW_PLANES = 4
 
 
 @func
@@ -45,9 +47,34 @@ def _fold(totals: Dynamic, combine: Callable[..., Dynamic], first: int, count: i
     )
 
 
+@intrinsic
+def _table_for(v: Dynamic) -> Dynamic:
+    """Room for such a number from each unit, if there are many SIMD planes. Reductions share it."""
+    trace = current()
+    if not (trace.hardware.simd and (grid := trace.grid).cube_dim and isinstance(v, Scalar)):
+        return None
+    if grid.planes <= _FEW_PLANES or grid.units % grid.plane_dim:
+        return None
+    if (key := (_table_for, v.dtype)) not in trace.scratch:
+        trace.scratch[key] = shared((grid.planes, grid.plane_dim), v.dtype)
+    return trace.scratch[key]
+
+
 @func
-def _reduce(total: Dynamic, combine: Callable[..., Dynamic]) -> Dynamic:
-    result = _fold(_publish(total), combine, 0, PLANE_COUNT)
+def _reduce(v: Dynamic, across: Callable[..., Dynamic], combine: Callable[..., Dynamic]) -> Dynamic:
+    own = across(v)
+    if (table := _table_for(own)) is not None:
+        # Crossing a register's lanes takes several steps, so only one plane does it.
+        total = shared(1, own.dtype)
+        table[PLANE_POS, UNIT_POS_PLANE] = own.dtype(v)
+        sync_cube()
+        if PLANE_POS == 0:
+            found = across(_fold(table[:, UNIT_POS_PLANE], combine, 0, PLANE_COUNT))
+            if plane_elect():
+                total[0] = found
+        sync_cube()
+        return total[0]
+    result = _fold(_publish(own), combine, 0, PLANE_COUNT)
     # In a loop, the next round must not overwrite what a slower plane is still reading.
     sync_cube()
     return result
@@ -56,7 +83,7 @@ def _reduce(total: Dynamic, combine: Callable[..., Dynamic]) -> Dynamic:
 @func
 def cube_sum(v: Dynamic) -> Dynamic:
     """The sum over the cube, on every unit. All of the cube's units must call it."""
-    total = _reduce(plane_sum(v), lambda a, b: a + b)
+    total = _reduce(v, plane_sum, lambda a, b: a + b)
     if needs_estimate(total):
         check_total(total, cube_sum(f64(v)), name="cube_sum")
     return total
@@ -65,13 +92,13 @@ def cube_sum(v: Dynamic) -> Dynamic:
 @func
 def cube_min(v: Dynamic) -> Dynamic:
     """The minimum over the cube, on every unit. All of the cube's units must call it."""
-    return _reduce(plane_min(v), minimum)
+    return _reduce(v, plane_min, minimum)
 
 
 @func
 def cube_max(v: Dynamic) -> Dynamic:
     """The maximum over the cube, on every unit. All of the cube's units must call it."""
-    return _reduce(plane_max(v), maximum)
+    return _reduce(v, plane_max, maximum)
 
 
 @func
