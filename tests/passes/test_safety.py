@@ -58,6 +58,30 @@ def test_an_empty_strided_range_at_the_lowest_integer_does_not_run(device):
     assert not out.any()
 
 
+TOP = 2**31 - 1
+STRIDED = {
+    "start wraps": (TOP - 5, 1000, 1 << 28),
+    "start wraps to just below the stop": (TOP - 2, -TOP + 2000, 64),
+    "stop is near the top": (TOP - 1000, TOP, 64),
+    "step is long": (0, TOP - 9, TOP // 3 * 2),
+    "step is short": (0, 200, 24),
+}
+
+
+@pytest.mark.parametrize("known", ["start", "stop"])
+@pytest.mark.parametrize(("start", "stop", "step"), STRIDED.values(), ids=STRIDED)
+def test_each_unit_takes_all_the_steps_of_a_strided_range(device, start, stop, step, known):
+    @cb.kernel
+    def count(bounds, out):
+        first = cb.i32(start if known == "start" else bounds[0]) + cb.i32(cb.UNIT_POS)
+        for _ in range(first, cb.i32(stop if known == "stop" else bounds[1]), step):
+            out[cb.UNIT_POS] += 1
+
+    out, firsts = np.zeros(64, "i4"), np.int32(start) + np.arange(64, dtype="i4")
+    count[1, 64](np.array([start, stop], "i4"), out)
+    assert out.tolist() == [len(range(first, stop, step)) for first in firsts.tolist()]
+
+
 def test_repeated_squaring_does_not_stall_the_range_analysis(device):
     @cb.kernel
     def square(h, out):

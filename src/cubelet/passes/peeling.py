@@ -56,7 +56,7 @@ class _Peel(Rewriter):
             return None
         addends.remove(varying[0])
         level = self.levels.of([*addends, *op.operands[1:3]])
-        _, stops, steps = self.ranges.numbers(op)[:3]
+        starts, stops, steps = self.ranges.numbers(op)[:3]
         if level is Level.UNIT or steps[0] <= 0:
             return None
         if sum(1 for _ in body.walk()) > _LONGEST_BODY:
@@ -82,8 +82,8 @@ class _Peel(Rewriter):
         note = LoopNote.LOCKSTEP if lockstep else None
         rest, *values = builder.count([base, end, step], [base, *first], whole_step, note)
         self.in_remainder, last = True, builder.op(ops.ADD, rest, own)
-        once = steps[0] >= span and stops[1] + steps[1] + span <= type.highest
-        if once and span > self.grid.plane_dim:
+        wraps = max(starts[1], stops[1] + steps[1] + span) >= type.highest
+        if steps[0] >= span > self.grid.plane_dim and not wraps:
             # No unit has more than one step left, but many planes take it.
             results: Sequence[Value] = builder.branch(
                 builder.op(ops.LT, last, stop),
