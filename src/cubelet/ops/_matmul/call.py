@@ -132,7 +132,10 @@ def _recipe(
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
     dtype = _working_type(dtype, stored, a.dtype, b.dtype)
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
-    deep_a, deep_b = (_has_deep_lines(x, deep) for x, deep in sides)
+    deep_a, deep_b = (
+        _has_deep_lines(x, deep, in_rows=device.is_simd and x.dtype is not dtype)
+        for x, deep in sides
+    )
     taken = [len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides]
     straddles = taken[0] and _straddles(a), taken[1] and _straddles(b)
     count, m, n = (max(size, 1) for size in (math.prod(batch), rows, columns))
@@ -193,10 +196,11 @@ def _working_type(promoted: DType, stored: DType, *operands: DType) -> DType:
     return dtypes.widened(promoted) if mixed else promoted
 
 
-def _has_deep_lines(x: TensorArgument, deep: int) -> bool:
+def _has_deep_lines(x: TensorArgument, deep: int, in_rows: bool) -> bool:
+    """`in_rows` says that it will be copied row by row first."""
     if len(x.shape) == 1 or x.shape[-3 - deep] == 1:
         return True
-    return abs(x.strides[deep]) <= abs(x.strides[-3 - deep])
+    return deep == -1 if in_rows else abs(x.strides[deep]) <= abs(x.strides[-3 - deep])
 
 
 def _as_it_is(x: TensorArgument, dtype: DType, deep: int) -> bool:
