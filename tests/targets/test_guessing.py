@@ -110,6 +110,21 @@ def test_lanes_share_a_quotient_only_between_two_multiples(dtype):
                 np.testing.assert_array_equal(out, np.array(expected) * wanted)
 
 
+def test_a_quotient_is_found_again_after_a_branch_and_a_barrier():
+    @cb.kernel
+    def apart(n, out):
+        i = cb.UNIT_POS
+        if i % 4 == 3:
+            out[0, i] = i // n
+        out[1, i] = i % n
+        cb.sync_cube()
+        out[2, i] = i // n
+
+    out, i = np.zeros((3, 256), "i4"), np.arange(256)
+    apart[1, 256](np.uint32(67), out)
+    np.testing.assert_array_equal(out, [i // 67 * (i % 4 == 3), i % 67, i // 67])
+
+
 def test_a_divmod_divides_once():
     arguments = np.uint32(0), np.uint32(1), np.ones(64, "?"), np.ones((2, 64), "u4")
     code = divide[1, 64].compile(*arguments, target="cpu").code

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cubelet as cb
+from cubelet import ops
 from foreign import (
     SYSTEMS,
     Foreign,
@@ -73,6 +74,28 @@ def test_a_large_frame_links(system, size):
         through[1, 8](np.arange(8, dtype="i4"))
     assert ("calloc" in device.imports[0]) == (size == 50_000)
     assert ("__chkstk" in device.imports[0]) == (size == 20_000 and system.machine.windows)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", ["avx512", "aarch64"])
+def test_a_product_has_no_race_with_wider_or_narrower_planes(name, order):
+    a, b = (np.random.default_rng(0).integers(-4, 5, n).astype("f4") for n in [(50, 19), (19, 70)])
+    with Foreign(SYSTEMS[name]):
+        np.testing.assert_array_equal(ops.matmul(a, np.asarray(b, order=order)), a @ b)
+
+
+def test_reductions_over_many_planes_have_no_race(system):
+    @cb.kernel
+    def centre(x):
+        for row in range(len(x)):
+            v = x[row, cb.UNIT_POS]
+            x[row, cb.UNIT_POS] = cb.cube_sum(v) + cb.cube_max(v)
+
+    x = np.arange(256, dtype="i4").reshape(2, 128)
+    expected = x.sum(1, keepdims=True) + x.max(1, keepdims=True)
+    with Foreign(system):
+        centre[1, 128](x)
+    assert (x == expected).all()
 
 
 def test_the_thread_pool_needs_nothing_from_the_process(system):

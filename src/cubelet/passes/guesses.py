@@ -20,7 +20,8 @@ _DIVIDING = (ops.QUOTIENT, ops.REMAINDER, ops.SHR, ops.MUL_HI)
 
 class Guesses(Strides):
     def __init__(self, function: Function, known: Strides) -> None:
-        vars(self).update(vars(known))
+        self._lanes, self._positions = known._lanes, known._positions
+        self.ranges, self._multiples = known.ranges, known._multiples
         self._settle(function)
 
     def _stride(self, op: Op) -> int | None:

@@ -22,6 +22,7 @@ from cubelet.lang.values.positions import PLANE_COUNT, PLANE_POS, UNIT_POS_PLANE
 from cubelet.lang.values.runtime import Scalar, Vector
 from cubelet.lang.values.storage import shared
 
+# Up to this many SIMD planes, a table for all the units saves too little to be worth its memory.
 _FEW_PLANES = 4
 
 
@@ -64,7 +65,8 @@ def _table_for(v: Dynamic) -> Dynamic:
 def _reduce(v: Dynamic, across: Callable[..., Dynamic], combine: Callable[..., Dynamic]) -> Dynamic:
     own = across(v)
     if (table := _table_for(own)) is not None:
-        # Crossing a register's lanes takes several steps, so only one plane does it.
+        # Crossing a register's lanes takes several steps, so only one plane does it. Of `own`,
+        # only the type is used.
         total = shared(1, own.dtype)
         table[PLANE_POS, UNIT_POS_PLANE] = own.dtype(v)
         sync_cube()

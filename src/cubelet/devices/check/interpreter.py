@@ -108,6 +108,7 @@ class Interpreter:
             ops.LOAD: self._access,
             ops.STORE: self._access,
             ops.ATOMIC: self._access,
+            ops.PREFETCH: lambda op, active: None,
             ops.BARRIER: self._barrier,
             ops.FAULT: self._fault,
             ops.ASSUME_UNIFORM: self._assume_uniform,
