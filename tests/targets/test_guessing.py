@@ -113,7 +113,7 @@ def test_lanes_share_a_quotient_only_between_two_multiples(dtype):
 def test_a_quotient_is_found_again_after_a_branch_and_a_barrier():
     @cb.kernel
     def apart(n, out):
-        i = cb.UNIT_POS
+        i = cb.u32(cb.UNIT_POS)
         if i % 4 == 3:
             out[0, i] = i // n
         out[1, i] = i % n
