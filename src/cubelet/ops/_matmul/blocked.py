@@ -7,7 +7,6 @@ the end repeats the last, and is dropped.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 
 from cubelet import tile
@@ -18,18 +17,18 @@ from cubelet.lang.trace import Dynamic
 from cubelet.lang.values.hints import prefetch
 from cubelet.lang.values.planes import sync_cube
 from cubelet.lang.values.positions import CUBE_POS, PLANE_DIM, PLANE_POS, UNIT_POS_PLANE
-from cubelet.lang.values.storage import local
-from cubelet.ops._batches import ceil_div, window
-from cubelet.ops._matmul.partitioned import own_tiles, zero_sums
+from cubelet.lang.values.storage import local, shared
+from cubelet.ops._batches import ceil_div
 from cubelet.ops._matmul.plans import Plan
 from cubelet.ops._matmul.tasks import Product
 from cubelet.ops._transposing import turned
-from cubelet.std.matrices.tiles import shared_tile
 
 # Steps of the depth that share their addresses.
 _UNROLLED = 4
 # The lines of a block are too far apart for a processor's own prefetcher.
 _LINES_AHEAD = 4
+# Rows this far apart share the sets of the nearest cache, which hold only one plane's.
+_WAY_BYTES = 4096
 
 
 @func
@@ -49,7 +48,7 @@ def _fill(
                 for j in unroll(firsts):
                     column = number * width + j + lane
                     prefetch(b, (*batch, top + k + _LINES_AHEAD, left + column))
-                    block[number][k, j + lane] = element(k, column)
+                    block[number, k, j + lane] = element(k, column)
         return
     down = ceil_div(depth, PLANE_DIM)
     # Planes run one after another, so each goes on where the last left off.
@@ -58,48 +57,48 @@ def _fill(
         column, k = (at * PLANE_DIM for at in divmod(square, down))
         lines = [element(min(k + lane, depth - 1), column + j) for j in range(PLANE_DIM)]
         for i, line in unroll(enumerate(turned(lines))):
-            block[column // width][k + i, column % width + lane] = line
+            block[column // width, k + i, column % width + lane] = line
+
+
+@func
+def _multiply(sums: Dynamic, rows: Dynamic, k: Dynamic, line: Dynamic) -> Dynamic:
+    """Adds the products of element `k` of each row with a line of a strip."""
+    right = tuple(line[j + UNIT_POS_PLANE] for j in range(0, len(line), PLANE_DIM))
+    left = tuple((row[k],) for row in rows)
+    return tile.mma(tile.Registers(left), tile.Registers((right,)), sums)
 
 
 @func
 def blocked(product: Product, plan: Comptime[Plan]) -> None:
     """Each step's products are summed afresh, so that a long sum does not swallow small terms."""
     assert plan.share is not None
-    task, (m, n) = product.task(plan, CUBE_POS), plan.share.tiles
-    strip = dataclasses.replace(plan, columns=plan.columns // plan.strips)
-    strips = min(ceil_div(product.b.shape[-1] - task.column, strip.columns), plan.strips)
-    block = shared_tile((plan.depth, strip.columns), plan.sums, plan.strips)
-    totals, top = local((plan.strips, m, n), plan.sums), task.row + PLANE_POS * m
-    rows = [min(top + i, product.a.shape[-2] - 1) for i in range(m)]
+    task, (m, n), a, b = product.task(plan, CUBE_POS), plan.share.tiles, product.a, product.b
+    strips = min(ceil_div(b.shape[-1] - task.column, n * PLANE_DIM), plan.strips)
+    block = shared((plan.strips, plan.depth, n * PLANE_DIM), plan.sums)
+    totals, top = local((plan.strips * n, m), plan.sums), task.row + PLANE_POS * m
     # With each of several strips, a plane asks for this many of the next plane's rows.
     asked = ceil_div(m, plan.strips) if plan.strips > 1 else 0
-
-    def multiply(sums: Dynamic, step: Dynamic, number: Dynamic, k: Dynamic, deep: int) -> Dynamic:
-        *batch, _, first = product.starts(plan, task, step)[0]
-        for i in unroll(range(asked)):
-            prefetch(product.a, (*batch, top + m + number * asked + i, first + k * deep))
-        lefts = [window(product.a, (*batch, i, first), (1, plan.depth), "undefined") for i in rows]
-        a = [tuple(left.part((0, k * deep + j), (1, 1)) for j in range(deep)) for left in lefts]
-        lines = tile.Shared(block[number]).part((k, 0), (deep, strip.columns))
-        b = own_tiles(lines, strip, (1, 1), (deep, n))
-        return tile.mma(tile.Partition(tuple(a), "unit"), b, sums)
-
+    ahead = top + m * (a.strides[-2] % (_WAY_BYTES // a.dtype.itemsize) != 0)
     for step in range(task.steps):
-        depth = min(product.depth - task.depth - step * plan.depth, plan.depth)
-        _fill(block, strips, depth, product.b, product.starts(plan, task, step)[1], plan)
+        (*batch, _, first), start = product.starts(plan, task, step)
+        depth = min(product.depth - first, plan.depth)
+        _fill(block, strips, depth, b, start, plan)
         sync_cube()
-        for number in range(strips if top < product.a.shape[-2] else 0):
-            sums = zero_sums(plan)
-            for k in range(depth // _UNROLLED):
-                sums = multiply(sums, step, number, k, _UNROLLED)
-            for k in range(depth - depth % _UNROLLED, depth):
-                sums = multiply(sums, step, number, k, 1)
+        rows = [a[*batch, min(top + i, a.shape[-2] - 1)] for i in range(m)]
+        for number in range(strips if top < a.shape[-2] else 0):
+            sums, whole = tile.Registers.full((m, n), 0, plan.sums), depth - depth % _UNROLLED
+            for k in range(0, whole, _UNROLLED):
+                for i in unroll(range(asked)):
+                    prefetch(a, (*batch, ahead + min(number * asked + i, m - 1), first + k))
+                for j in unroll(range(_UNROLLED)):
+                    sums = _multiply(sums, rows, first + k + j, block[number, k + j])
+            for k in range(whole, depth):
+                sums = _multiply(sums, rows, first + k, block[number, k])
             for i, j in unroll(itertools.product(range(m), range(n))):
-                totals[number, i, j] += sums[i, j][0, 0]
+                totals[number * n + j, i] += sums.rows[i][j]
         sync_cube()
-    for row in range(min(product.a.shape[-2] - top, m)):
-        for number in range(strips):
-            for j in unroll(range(n)):
-                spot = PLANE_POS * m + row, (number * n + j) * PLANE_DIM + UNIT_POS_PLANE
-                target = product.target(plan, task).part(spot, (1, 1))
-                product.finish(task, tile.Registers(((totals[number, row, j],),)), target)
+    for row in range(min(a.shape[-2] - top, m)):
+        for j in range(strips * n):
+            spot = PLANE_POS * m + row, j * PLANE_DIM + UNIT_POS_PLANE
+            target = product.target(plan, task).part(spot, (1, 1))
+            product.finish(task, tile.Registers(((totals[j, row],),)), target)
