@@ -22,6 +22,7 @@ SCHEDULES = {
     "units": "cubins-sm90 vulkan webgpu",
     "blocked": "cpu",
     "turning": "cpu",
+    "blocked-flipped": "cpu",
     "thin": "cpu cubins modules vulkan webgpu",
     "interleaved": "cpu cubins modules vulkan webgpu",
 }
@@ -53,6 +54,9 @@ def small_plan(name, device):
         "blocked": Plan(Schedule.BLOCKED, 6, 4 * lanes, 32, cb.f32, 2, share=strip, strips=2),
         "turning": Plan(
             Schedule.BLOCKED, 9, 4 * lanes, 32, cb.f32, 3, share=strip, strips=2, turns=True
+        ),
+        "blocked-flipped": Plan(
+            Schedule.BLOCKED, 6, 2 * lanes, 32, cb.f32, 2, share=strip, turns=True, flipped=True
         ),
         "thin": Plan(Schedule.THIN, 2, 2 * lanes, 4, cb.f32, 2, run=2),
         "interleaved": Plan(Schedule.INTERLEAVED, 2, 4, 2 * lanes, cb.f32, 2, run=2),
@@ -197,6 +201,14 @@ def test_a_wide_result_has_wide_sums_and_an_integer_is_not_rounded_to_a_half():
 def test_an_operand_that_repeats_one_matrix(device):
     a, b = whole_numbers(3, 20, 30), np.broadcast_to(whole_numbers(30, 9), (3, 30, 9))
     np.testing.assert_array_equal(ops.matmul(a, b), exact(a, b))
+
+
+def test_a_thin_plan_follows_the_lines_of_an_operand_once_it_is_converted(device):
+    x = whole_numbers(1, 96, dtype="f4")
+    for dtype, schedule in ("f4", Schedule.INTERLEAVED), ("f2", Schedule.THIN):
+        w = np.asfortranarray(whole_numbers(96, 80, dtype=dtype))
+        assert call._recipe(None, x, w, None, True, 0).plan.schedule is schedule
+        np.testing.assert_array_equal(ops.matmul(x, w), exact(x, w))
 
 
 def test_operands_of_different_types_promote():

@@ -36,7 +36,7 @@ def _fill(
     block: Dynamic, strips: Dynamic, depth: Dynamic, b: Dynamic, start: Dynamic, plan: Plan
 ) -> None:
     """Lanes follow the lines of `b`. If those run along the depth, squares turn in registers."""
-    (*batch, top, left), width = start, plan.columns // plan.strips
+    (*batch, top, left), width = start, block.shape[-1]
     lane, firsts = UNIT_POS_PLANE, range(0, width, PLANE_DIM)
 
     def element(k: Dynamic, column: Dynamic) -> Dynamic:
@@ -50,6 +50,7 @@ def _fill(
                     prefetch(b, (*batch, top + k + _LINES_AHEAD, left + column))
                     block[number, k, j + lane] = element(k, column)
         return
+    assert plan.depth % PLANE_DIM == 0, "the last square would pass the end of its strip"
     down = ceil_div(depth, PLANE_DIM)
     # Planes run one after another, so each goes on where the last left off.
     share = ceil_div(squares := strips * len(firsts) * down, plan.planes)
@@ -78,6 +79,7 @@ def blocked(product: Product, plan: Comptime[Plan]) -> None:
     totals, top = local((plan.strips * n, m), plan.sums), task.row + PLANE_POS * m
     # With each of several strips, a plane asks for this many of the next plane's rows.
     asked = ceil_div(m, plan.strips) if plan.strips > 1 else 0
+    # If those would evict its own, it asks for its own again.
     ahead = top + m * (a.strides[-2] % (_WAY_BYTES // a.dtype.itemsize) != 0)
     for step in range(task.steps):
         (*batch, _, first), start = product.starts(plan, task, step)

@@ -132,10 +132,7 @@ def _recipe(
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
     dtype = _working_type(dtype, stored, a.dtype, b.dtype)
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
-    deep_a, deep_b = (
-        _has_deep_lines(x, deep, in_rows=device.is_simd and x.dtype is not dtype)
-        for x, deep in sides
-    )
+    deep_a, deep_b = (_has_deep_lines(x, deep, in_rows=x.dtype is not dtype) for x, deep in sides)
     taken = [len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides]
     straddles = taken[0] and _straddles(a), taken[1] and _straddles(b)
     count, m, n = (max(size, 1) for size in (math.prod(batch), rows, columns))

@@ -6,11 +6,7 @@ from cubelet import tile
 from cubelet.lang.annotations import Comptime
 from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic
-from cubelet.lang.values.positions import (
-    CUBE_POS,
-    PLANE_DIM,
-    PLANE_POS,
-)
+from cubelet.lang.values.positions import CUBE_POS, PLANE_DIM, PLANE_POS
 from cubelet.ops._matmul.plans import Plan, Schedule
 from cubelet.ops._matmul.tasks import Product
 from cubelet.std.matrices.pipelines import pipeline
@@ -21,6 +17,7 @@ def own_tiles(area: Dynamic, plan: Plan, shape: tuple[int, int], tiles: tuple[in
     """This plane's or unit's partition of a shared tile or a window."""
     assert plan.share is not None
     by_units = plan.share.by_units
+    # Quantised products on SIMD planes have blocked plans, whose units keep neighbouring rows.
     stage = tile.Stage(
         area, shape, tiles, (by_units and plan.schedule is not Schedule.BLOCKED, by_units)
     )
