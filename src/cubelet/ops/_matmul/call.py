@@ -131,6 +131,8 @@ def _recipe(
     if stored is dtypes.bool_ or (plain and dtype.is_float and not stored.is_float):
         raise LaunchError(f"a product of {dtype} cannot be stored as {stored}")
     dtype = _working_type(dtype, stored, a.dtype, b.dtype)
+    if plain and stored.is_float and _may_wrap(dtype, a.shape[-1]):
+        dtype = dtypes.widened(stored)
     device, sides = place([*targets, a, b]), ((a, -1), (b, -2))
     deep_a, deep_b = (_has_deep_lines(x, deep, in_rows=x.dtype is not dtype) for x, deep in sides)
     taken = [len(x.shape) > 1 and _as_it_is(x, dtype, deep) for x, deep in sides]
@@ -191,6 +193,11 @@ def _working_type(promoted: DType, stored: DType, *operands: DType) -> DType:
         return dtypes.f64 if stored.is_float else dtypes.i64
     mixed = promoted.is_float and any(each.is_integer for each in operands)
     return dtypes.widened(promoted) if mixed else promoted
+
+
+def _may_wrap(dtype: DType, depth: int) -> bool:
+    """Whether a sum of so many products of integers can pass the end of its type."""
+    return dtype.is_integer and depth * max(-dtype.min, dtype.max) ** 2 > dtypes.widened(dtype).max
 
 
 def _has_deep_lines(x: TensorArgument, deep: int, in_rows: bool) -> bool:
