@@ -198,6 +198,16 @@ def test_a_wide_result_has_wide_sums_and_an_integer_is_not_rounded_to_a_half():
     assert (ops.matmul(a, np.eye(9, dtype="f2"), dtype=cb.f32) == 100_000).all()
 
 
+@pytest.mark.parametrize("result", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("dtype", "value", "depth"),
+    [("i4", 50_000, 2), ("i2", -(2**15), 2), ("u1", 128, 2**17), ("i8", 2**40, 3), ("i1", 7, 9)],
+)
+def test_integers_do_not_wrap_on_the_way_to_a_float(dtype, value, depth, result):
+    a = np.full((7, depth), value, dtype)
+    assert (ops.matmul(a, a.T, dtype=result) == np.array(depth * value**2.0, result)).all()
+
+
 def test_an_operand_that_repeats_one_matrix(device):
     a, b = whole_numbers(3, 20, 30), np.broadcast_to(whole_numbers(30, 9), (3, 30, 9))
     np.testing.assert_array_equal(ops.matmul(a, b), exact(a, b))
@@ -274,6 +284,11 @@ def test_on_the_cpu_a_long_sum_keeps_its_small_terms():
     a, b = np.full((8, 50_000), 1e-8, np.float32), np.ones((50_000, 32), np.float32)
     a[:, 0] = 1
     np.testing.assert_allclose(cb.ops.matmul(a, b), 1.0005, rtol=2e-5)
+
+
+def test_on_the_cpu_a_deep_thin_product_is_summed_in_short_parts():
+    a, b = np.full((1, 4_000_000), 0.1, "f4"), np.broadcast_to(np.ones(7, "f4"), (4_000_000, 7))
+    np.testing.assert_allclose(ops.matmul(a, np.ascontiguousarray(b)), 400_000, rtol=3e-4)
 
 
 def test_a_long_sum_keeps_its_small_terms(device, monkeypatch):

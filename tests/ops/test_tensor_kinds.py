@@ -101,21 +101,34 @@ def test_a_graph_replays_a_call_that_has_scratch_memory(device):
     assert out.numpy() == 200_000
 
 
+SUMS = """
+import zlib, numpy as np
+from cubelet import ops
+rng = np.random.default_rng(0)
+def normal(*shape):
+    return rng.standard_normal(shape, "f4")
+x = normal(3, 400_001)
+found = [ops.sum(x), ops.var(x, axis=1), ops.cumulative_sum(x, axis=1), ops.softmax(x)]
+found += [ops.layer_norm(x, x.shape[1:]), ops.fft(normal(40, 1000).astype("c8"))]
+for m, k, n in (1, 768, 128), (1, 9001, 128), (7, 40_001, 9), (400, 6200, 64), (64, 4096, 64):
+    found.append(ops.matmul(normal(m, k), normal(k, n)))
+found.append(ops.matmul(x[0], x[1]))
+found.append(ops.scaled_dot_product_attention(normal(1, 64), normal(9000, 64), normal(9000, 64)))
+weights = ops.quantize(normal(8, 4096), "int8")
+found += [ops.quantized_linear(normal(m, 4096), weights) for m in (1, 40)]
+print(*(zlib.crc32(y.tobytes()) for y in found))
+"""
+
+
 @pytest.mark.full
 def test_the_number_of_threads_changes_no_bit():
-    program = (
-        "import zlib, numpy as np; from cubelet import ops\n"
-        "x = np.random.default_rng(0).standard_normal((3, 400_001), 'f4')\n"
-        "for y in ops.sum(x), ops.var(x, axis=1), ops.cumulative_sum(x, axis=1), ops.softmax(x):\n"
-        "    print(zlib.crc32(y.tobytes()))"
-    )
-    printed = {
+    one, *others = (
         subprocess.check_output(
-            [sys.executable, "-c", program], env={**os.environ, "CUBELET_THREADS": n}
-        )
-        for n in "15"
-    }
-    assert len(printed) == 1 and len(printed.pop().split()) == 4
+            [sys.executable, "-c", SUMS], env={**os.environ, "CUBELET_THREADS": n}
+        ).split()
+        for n in "125"
+    )
+    assert len(one) == 15 and others == [one, one]
 
 
 def test_the_reference_lists_each_function():

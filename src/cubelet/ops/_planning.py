@@ -16,6 +16,12 @@ VECTOR_BYTES = 16
 LINE_BYTES, SECTOR_BYTES = 128, 32
 # From this length, a CPU is quicker with a register for each row than with gathers across rows.
 SIMD_ROW = 5
+# The scratch memory that any call may take.
+FREE_BYTES = 1 << 20
+# The tasks that a CPU splits long sums into, since their bits must not depend on its threads.
+SIMD_TASKS = 64
+# There, a part of a sum repays the launch that joins the parts from this many products.
+SIMD_PRODUCTS = 1 << 18
 # Assumed of a GPU whose driver does not say.
 _PROCESSORS = 64
 

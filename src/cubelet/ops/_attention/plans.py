@@ -10,7 +10,7 @@ from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES
 from cubelet.lang.dtypes import DType
-from cubelet.ops._planning import interned, planes_within, processors
+from cubelet.ops._planning import SIMD_PRODUCTS, SIMD_TASKS, interned, planes_within, processors
 
 # The columns of each tile that a unit has in registers, in the schedule for SIMD planes.
 SIDE = 4
@@ -121,5 +121,8 @@ def _choose(queries: int, depth: int, width: int, dtype: DType, device: Device) 
 
 def groups(plan: Plan, queries: int, keys: int, device: Device) -> int:
     """How many cubes share each query's keys, in decoding."""
-    wanted = processors(device) * (1 if device.is_simd else 8)
-    return max(min(wanted // queries, keys // (_FEWEST_KEYS * plan.planes)), 1)
+    if device.is_simd:
+        wanted, most = SIMD_TASKS, keys * (plan.depth + plan.width) // SIMD_PRODUCTS
+    else:
+        wanted, most = 8 * processors(device), keys // (_FEWEST_KEYS * plan.planes)
+    return max(min(wanted // queries, most), 1)

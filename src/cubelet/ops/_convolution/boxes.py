@@ -19,8 +19,8 @@ from typing import NamedTuple
 from cubelet.ir.products import MOST_COLUMNS, STRIP
 from cubelet.ir.tiles import LONGEST_BOX
 from cubelet.ops._axes import Shape
-from cubelet.ops._convolution.correlation import FREE_BYTES, Correlation, Slide
-from cubelet.ops._planning import LINE_BYTES, SECTOR_BYTES, interned, processors
+from cubelet.ops._convolution.correlation import Correlation, Slide
+from cubelet.ops._planning import FREE_BYTES, LINE_BYTES, SECTOR_BYTES, interned, processors
 from cubelet.std.matrices.stores import ring_bytes
 
 ROWS = 64

@@ -19,11 +19,7 @@ from cubelet.lang import dtypes
 from cubelet.lang.dtypes import DType
 from cubelet.ops._axes import Shape
 from cubelet.ops._operands import Operand
-
-# The scratch memory that any call may take.
-FREE_BYTES = 1 << 20
-# The tasks that a long sum is split into. On a CPU the bits must not depend on the threads.
-_SIMD_TASKS = 64
+from cubelet.ops._planning import FREE_BYTES, SIMD_TASKS
 
 
 class Slide(NamedTuple):
@@ -81,7 +77,7 @@ class Correlation:
 
         Each has a copy of `result`. They may take `room` bytes, or the few that any call may.
         """
-        wanted = _SIMD_TASKS if self.device.is_simd else gpu_tasks
+        wanted = SIMD_TASKS if self.device.is_simd else gpu_tasks
         fitting = max(room, FREE_BYTES) // (result.size * self.sums.itemsize)
         return max(min(wanted // tasks, most, fitting), 1)
 

@@ -12,7 +12,14 @@ from cubelet.devices.device import Device
 from cubelet.ir.products import STRIP
 from cubelet.ir.tiles import CHUNK_BYTES, PAIRED_CUBES
 from cubelet.lang.dtypes import DType, f32
-from cubelet.ops._planning import LINE_BYTES, interned, processors
+from cubelet.ops._planning import (
+    FREE_BYTES,
+    LINE_BYTES,
+    SIMD_PRODUCTS,
+    SIMD_TASKS,
+    interned,
+    processors,
+)
 from cubelet.std.matrices.stores import ring_bytes
 
 # Left for barriers, and for what the compiler itself puts in shared memory.
@@ -130,19 +137,37 @@ def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
         # The copy engine keeps memory busy without a split of the depth, and so in one launch.
         streams = scope == "group" and problem.suits_engines
         plans.insert(streams, _thin(problem, device))
-    return [_split(problem, device, plan) for plan in plans]
+    counts = [
+        _simd_parts(problem, plan) if device.is_simd else _parts(problem, device, plan)
+        for plan in plans
+    ]
+    return [
+        (interned(dataclasses.replace(plan, splits=parts > 1)), parts)
+        for plan, parts in zip(plans, counts, strict=True)
+    ]
 
 
-def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
+def _parts(problem: Problem, device: Device, plan: Plan) -> int:
     thin = plan.schedule in (Schedule.THIN, Schedule.INTERLEAVED)
     # It takes several thin cubes to keep enough loads in flight.
-    wanted = processors(device) * (4 if thin and not device.is_simd else 1)
+    wanted = processors(device) * (4 if thin else 1)
     steps = -(-problem.depth // (plan.depth * (plan.planes if thin else 1)))
     most = steps // _FEWEST_STEPS
-    if plan.schedule is Schedule.THIN and not device.is_simd and most > 1:
+    if plan.schedule is Schedule.THIN and most > 1:
         most = max(most, min(steps // _FEWEST_THIN_STEPS, _MANY_PARTS))
-    parts = max(min(wanted // problem.tiles(plan), most), 1)
-    return interned(dataclasses.replace(plan, splits=parts > 1)), parts
+    return max(min(wanted // problem.tiles(plan), most), 1)
+
+
+def _simd_parts(problem: Problem, plan: Plan) -> int:
+    """The same for any number of threads, and so for any height of tile, which that chooses."""
+    shortest = SIMD_PRODUCTS // plan.columns
+    if plan.schedule is Schedule.BLOCKED:
+        plan, shortest = dataclasses.replace(plan, rows=_TALLEST), _FEWEST_STEPS * plan.depth
+    result_bytes = problem.batches * problem.rows * problem.columns * problem.sums.itemsize
+    most = min(problem.depth // shortest, FREE_BYTES // result_bytes)
+    # A thin plan has one running sum for each element of a part.
+    fewest = -(-problem.depth // _LONG_DEPTH) if plan.schedule is Schedule.THIN else 1
+    return max(min(SIMD_TASKS // problem.tiles(plan), most), fewest, 1)
 
 
 def _cost(problem: Problem, device: Device, plan: Plan) -> float:
