@@ -16,6 +16,7 @@ from cubelet.lang.source import func
 from cubelet.lang.trace import Dynamic, intrinsic
 from cubelet.lang.values.arithmetic import where
 from cubelet.lang.values.casts import cast
+from cubelet.lang.values.hints import prefetch
 from cubelet.lang.values.planes import plane_shuffle_xor, sync_cube
 from cubelet.lang.values.positions import CUBE_DIM, CUBE_POS, PLANE_DIM, UNIT_POS, UNIT_POS_PLANE
 from cubelet.lang.values.storage import shared
@@ -28,7 +29,8 @@ from cubelet.std.division import FastDivmod
 
 # With a side shorter than this, most of a tile would be empty.
 _LEAST_SIDE = 8
-_SIMD_SIDE, _SIDES, _MOST_LINES, _BYTES_PER_UNIT = 128, (64, 32), 8, 32
+_SIMD_SIDE, _SIMD_AHEAD = 128, 32
+_SIDES, _MOST_LINES, _BYTES_PER_UNIT = (64, 32), 8, 32
 # On a GPU a matrix with a side shorter than this goes in strips, if it has this many elements.
 _WIDEST_STRIP, _LEAST_STRIP = 16, 1024
 _STRIP_UNITS, _STRIP_WAYS = 256, 4
@@ -152,8 +154,13 @@ def turned(lines: list[Dynamic]) -> list[Dynamic]:
 
 
 def _through_registers(
-    source: Tensor, target: Tensor, tiles: tuple[FastDivmod | None, ...], side: Comptime[int]
+    source: Tensor,
+    target: Tensor,
+    tiles: tuple[FastDivmod | None, ...],
+    side: Comptime[int],
+    ahead: Comptime[int],
 ) -> None:
+    """A square has too many lines for a CPU's own prefetcher, so it asks for what lies `ahead`."""
     *batch, down, across = unravel(CUBE_POS, tiles)
     rows, columns = target.shape[-2:]
 
@@ -170,6 +177,9 @@ def _through_registers(
     for top in range(down * side, min(down * side + side, rows), PLANE_DIM):
         for left in range(across * side, min(across * side + side, columns), PLANE_DIM):
             if top + PLANE_DIM <= rows and left + PLANE_DIM <= columns:
+                for k in unroll(range(PLANE_DIM if ahead else 0)):
+                    prefetch(source, (*batch, top + ahead, left + k))
+                    prefetch(target, (*batch, top + k, left + ahead))
                 move(top, left, lambda i, j: True)
             else:
                 move(top, left, lambda i, j: (i < rows) & (j < columns))
@@ -177,9 +187,12 @@ def _through_registers(
 
 def _copy_in_registers(target: Operand, source: Operand, device: Device) -> None:
     tiles = (*target.shape[:-2], *(-(-size // _SIMD_SIDE) for size in target.shape[-2:]))
-    kernel = kernel_for(_through_registers, (len(tiles), source.dtype, target.dtype))
+    # In a small or flat matrix, asking costs more than it saves.
+    pays = target.shape[-2] >= _SIMD_SIDE and target.shape[-1] >= device.plane_dim
+    ahead = _SIMD_AHEAD if pays else 0
+    kernel = kernel_for(_through_registers, (len(tiles), ahead, source.dtype, target.dtype))
     kernel[math.prod(tiles), device.plane_dim](
-        source.value, target.value, divisors(tiles), _SIMD_SIDE
+        source.value, target.value, divisors(tiles), _SIMD_SIDE, ahead
     )
 
 
