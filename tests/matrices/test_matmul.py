@@ -287,13 +287,14 @@ def test_on_the_cpu_a_long_sum_keeps_its_small_terms():
 
 
 def test_on_the_cpu_a_deep_thin_product_is_summed_in_short_parts():
-    a, b = np.full((1, 4_000_000), 0.1, "f4"), np.broadcast_to(np.ones(7, "f4"), (4_000_000, 7))
-    np.testing.assert_allclose(ops.matmul(a, np.ascontiguousarray(b)), 400_000, rtol=3e-4)
+    a, b = np.full((1, 4_000_000), 0.1, "f4"), np.ones((4_000_000, 7), "f4")
+    np.testing.assert_allclose(ops.matmul(a, b), 400_000, rtol=3e-4)
 
 
 def test_a_long_sum_keeps_its_small_terms(device, monkeypatch):
-    """With one processor the depth is not split, as for a result that fills the device."""
+    """With one task the depth is not split, as for a result that fills the device."""
     monkeypatch.setattr(plans, "processors", lambda _: 1)
+    monkeypatch.setattr(plans, "SIMD_TASKS", 1)
     a, b = np.full((8, 20_000), 1e-8, np.float32), np.ones((20_000, 32), np.float32)
     a[:, 0] = 1
     np.testing.assert_allclose(cb.ops.matmul(a, b), 1.0002, rtol=2e-5)

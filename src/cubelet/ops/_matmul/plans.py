@@ -137,14 +137,12 @@ def choices(problem: Problem, device: Device) -> list[tuple[Plan, int]]:
         # The copy engine keeps memory busy without a split of the depth, and so in one launch.
         streams = scope == "group" and problem.suits_engines
         plans.insert(streams, _thin(problem, device))
-    counts = [
-        _simd_parts(problem, plan) if device.is_simd else _parts(problem, device, plan)
-        for plan in plans
-    ]
-    return [
-        (interned(dataclasses.replace(plan, splits=parts > 1)), parts)
-        for plan, parts in zip(plans, counts, strict=True)
-    ]
+    return [_split(problem, device, plan) for plan in plans]
+
+
+def _split(problem: Problem, device: Device, plan: Plan) -> tuple[Plan, int]:
+    parts = _simd_parts(problem, plan) if device.is_simd else _parts(problem, device, plan)
+    return interned(dataclasses.replace(plan, splits=parts > 1)), parts
 
 
 def _parts(problem: Problem, device: Device, plan: Plan) -> int:
